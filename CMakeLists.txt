@@ -1,0 +1,87 @@
+cmake_minimum_required(VERSION 3.25)
+project(torch_ext LANGUAGES CXX)
+
+set(TORCH_ROOT "" CACHE PATH "The folder of the torch Python package")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/LocateTorch.cmake)
+if(TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "torch_ext needs PyTorch 2.11 or newer, found ${TORCH_VERSION}")
+endif()
+
+# A file's name says how it is compiled: cpu*.cpp once per instruction set, *.cu by nvcc.
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/*/cpu*.cpp)
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/*/*.cu)
+set(cuda_runtime_source "${PROJECT_SOURCE_DIR}/csrc/core/cuda_runtime.cpp")
+list(REMOVE_ITEM host_sources ${cpu_sources} ${cuda_runtime_source})
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc csrc/include)
+target_link_libraries(settings INTERFACE TorchExt::LibTorch)
+# Without OpenMP, at::parallel_for quietly runs on one thread.
+target_compile_options(settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp;-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math>")
+
+add_library(host OBJECT ${host_sources})
+target_link_libraries(host PRIVATE settings)
+target_compile_options(host PRIVATE -O1)  # glue: more optimisation only costs build time
+
+add_library(torch_ext SHARED $<TARGET_OBJECTS:host>)
+target_link_libraries(torch_ext PRIVATE settings)
+target_link_options(torch_ext PRIVATE -fopenmp LINKER:--no-undefined)
+set_target_properties(torch_ext PROPERTIES INSTALL_RPATH "$ORIGIN/../../../torch/lib")
+
+# The linker keeps the first copy of an inline function, so the sets go from oldest to newest.
+set(instruction_sets DEFAULT)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND instruction_sets AVX2 AVX512)
+endif()
+set(flags_AVX2 -mavx2 -mfma -mf16c -mtune=haswell)
+set(flags_AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -mprefer-vector-width=512)
+if(cpu_sources)
+  foreach(set IN LISTS instruction_sets)
+    add_library(cpu_${set} OBJECT ${cpu_sources})
+    target_link_libraries(cpu_${set} PRIVATE settings)
+    target_compile_definitions(cpu_${set} PRIVATE CPU_CAPABILITY=${set} CPU_CAPABILITY_${set})
+    # GCC 12 warns about its own AVX-512 headers.
+    target_compile_options(cpu_${set} PRIVATE ${flags_${set}}
+      "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+    target_sources(torch_ext PRIVATE $<TARGET_OBJECTS:cpu_${set}>)
+  endforeach()
+endif()
+
+include(CheckLanguage)
+if(TORCH_CUDA_VERSION)
+  check_language(CUDA)
+endif()
+if(TORCH_CUDA_VERSION AND CMAKE_CUDA_COMPILER)
+  include(cmake/CudaTargets.cmake)
+  enable_language(CUDA)
+  target_compile_definitions(host PRIVATE TORCH_EXT_WITH_CUDA)
+  target_sources(torch_ext PRIVATE ${cuda_sources} ${cuda_runtime_source})
+  find_package(CUDAToolkit REQUIRED)
+  target_link_libraries(torch_ext PRIVATE CUDA::cudart_static "${TORCH_LIBRARY_DIR}/libc10_cuda.so")
+  set_target_properties(torch_ext PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+  target_compile_options(torch_ext PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+  target_compile_definitions(torch_ext PRIVATE
+    __CUDA_NO_HALF_OPERATORS__ __CUDA_NO_HALF_CONVERSIONS__ __CUDA_NO_HALF2_OPERATORS__
+    __CUDA_NO_BFLOAT16_CONVERSIONS__)
+endif()
+
+configure_file(cmake/build_info.py.in build_info.py @ONLY)
+configure_file(cmake/TorchExtConfig.cmake.in TorchExtConfig.cmake @ONLY)
+install(TARGETS torch_ext LIBRARY DESTINATION lib)
+install(DIRECTORY csrc/include/ DESTINATION include)
+install(FILES "${PROJECT_BINARY_DIR}/build_info.py" DESTINATION . RENAME __init__.py)
+install(FILES "${PROJECT_BINARY_DIR}/TorchExtConfig.cmake" cmake/LocateTorch.cmake
+        DESTINATION share/cmake/TorchExt)

@@ -1,0 +1,35 @@
+// From a run-time dtype to a C++ type, for kernel files of either device.
+#pragma once
+
+#include <torch/headeronly/core/ScalarType.h>
+
+#include <stdexcept>
+#include <type_traits>
+
+namespace torch_ext {
+
+using c10::ScalarType;
+
+// The type in which sums of T are formed.
+template <class T>
+using Accumulator =
+    std::conditional_t<std::is_same_v<T, c10::Half> || std::is_same_v<T, c10::BFloat16>, float, T>;
+
+// Calls body(T{}). Ops check dtypes first, and name the argument.
+template <class Body>
+void dispatch_floating(ScalarType dtype, const Body& body) {
+  switch (dtype) {
+    case ScalarType::Float:
+      return body(float{});
+    case ScalarType::Double:
+      return body(double{});
+    case ScalarType::BFloat16:
+      return body(c10::BFloat16{});
+    case ScalarType::Half:
+      return body(c10::Half{});
+    default:
+      throw std::logic_error("torch_ext: an unchecked dtype reached a kernel");
+  }
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,4 @@
+// The C++ API. Every function goes through the dispatcher, so autograd and autocast apply.
+#pragma once
+
+#include <torch_ext/export.h>

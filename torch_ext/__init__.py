@@ -1,0 +1,14 @@
+"""A fused, class-sharded FC-softmax and other fast ops for PyTorch."""
+
+import pkgutil
+
+# In a checkout this folder hides the installed one, which holds the compiled library.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from torch_ext._library import cmake_prefix_path, library_path
+
+__version__ = "0.1.0"
+__all__ = [
+    "cmake_prefix_path",
+    "library_path",
+]

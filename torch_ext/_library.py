@@ -1,0 +1,20 @@
+"""Loads the compiled library, which registers every op under torch.ops.torch_ext."""
+
+import importlib
+from pathlib import Path
+
+import torch
+
+build = importlib.import_module("torch_ext._native")
+
+if build.torch_version != str(torch.__version__):
+    raise ImportError(
+        f"torch_ext was built for PyTorch {build.torch_version}, but this is {torch.__version__}. "
+        "Rebuild it: pip install --force-reinstall --no-deps --no-cache-dir <its source>"
+    )
+
+_root = Path(build.__path__[0])
+library_path = str(_root / "lib" / "libtorch_ext.so")
+cmake_prefix_path = str(_root / "share" / "cmake")
+
+torch.ops.load_library(library_path)
