@@ -1,0 +1,62 @@
+// The five reductions that the collectives and scatter share. Free of ATen, so nvcc can read it.
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <cstdint>
+#include <string_view>
+#include <type_traits>
+
+#include "core/kernel.h"
+
+namespace torch_ext {
+
+enum class Reduction : uint8_t { Sum, Mean, Prod, Max, Min };
+
+// `op` and `argument` name the caller and its parameter in the error.
+inline Reduction parse_reduction(std::string_view op, std::string_view argument,
+                                 std::string_view text) {
+  if (text == "sum" || text == "add") return Reduction::Sum;
+  if (text == "mean" || text == "avg") return Reduction::Mean;
+  if (text == "prod" || text == "mul") return Reduction::Prod;
+  if (text == "max" || text == "amax") return Reduction::Max;
+  if (text == "min" || text == "amin") return Reduction::Min;
+  TORCH_CHECK_VALUE(false, op, ": expected ", argument,
+                    R"( to be "sum", "mean", "prod", "max" or "min", but got ")", text, '"');
+}
+
+// One step of a reduction. A mean is summed here and divided by the caller. In max and min, NaN
+// propagates, and `first` is kept in a tie.
+template <Reduction reduction, class T>
+TE_HOST_DEVICE T combine(T first, T second) {
+  if constexpr (reduction == Reduction::Max) {
+    return first >= second || first != first ? first : second;
+  } else if constexpr (reduction == Reduction::Min) {
+    return first <= second || first != first ? first : second;
+  } else if constexpr (reduction == Reduction::Prod) {
+    return static_cast<T>(first * second);
+  } else {
+    return static_cast<T>(first + second);
+  }
+}
+
+template <Reduction reduction>
+using ReductionConstant = std::integral_constant<Reduction, reduction>;
+
+// Calls body(ReductionConstant<r>{}), where r is how `reduction` combines: Sum for a mean.
+template <class Body>
+void dispatch_combine(Reduction reduction, const Body& body) {
+  switch (reduction) {
+    case Reduction::Sum:
+    case Reduction::Mean:
+      return body(ReductionConstant<Reduction::Sum>{});
+    case Reduction::Prod:
+      return body(ReductionConstant<Reduction::Prod>{});
+    case Reduction::Max:
+      return body(ReductionConstant<Reduction::Max>{});
+    case Reduction::Min:
+      return body(ReductionConstant<Reduction::Min>{});
+  }
+}
+
+}  // namespace torch_ext
