@@ -1,13 +1,19 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# True under tests/emulation/run, where CPU tensors go to the CUDA kernels' source. A device-side
+# assertion is then a RuntimeError that says "device-side assert".
+EMULATED = "TORCH_EXT_EMULATED" in os.environ
 
 settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=50,
+    max_examples=20 if EMULATED else 50,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

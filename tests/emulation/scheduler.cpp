@@ -1,0 +1,252 @@
+#include "scheduler.h"
+
+#include <sanitizer/common_interface_defs.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace torch_ext::emulation {
+namespace {
+
+constexpr size_t kStackBytes = size_t{256} << 10;
+
+// A stack, on which CUDA threads run one after another until one of them has to wait.
+struct Coroutine {
+  ucontext_t context;
+  const void* stack;
+  size_t stack_bytes;
+};
+
+struct Thread {
+  Coroutine* coroutine;
+  bool returned;
+  unsigned awaited_lanes;  // 0 unless it waits for its warp
+  uint64_t offered;
+  WarpValues received;
+};
+
+dim3 position(uint64_t index, dim3 extent) {
+  return dim3(index % extent.x, index / extent.x % extent.y, index / extent.x / extent.y);
+}
+
+[[noreturn]] void abort_with(const char* message) {
+  std::fprintf(stderr, "CUDA emulation: %s\n", message);
+  std::abort();
+}
+
+class Scheduler {
+ public:
+  static Scheduler& instance() {
+    static Scheduler scheduler;
+    return scheduler;
+  }
+
+  void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel) {
+    const std::lock_guard lock(mutex_);
+    gridDim = grid;
+    blockDim = block;
+    kernel_ = &kernel;
+    threads_.resize(size_t{block.x} * block.y * block.z);
+    const std::vector<size_t> thread_order = shuffled(threads_.size());
+    for (const size_t index : shuffled(size_t{grid.x} * grid.y * grid.z)) {
+      blockIdx = position(index, grid);
+      unstarted_ = thread_order;
+      run_block();
+      if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+    }
+  }
+
+  int lane() const { return static_cast<int>(current_ % kLanes); }
+
+  int count_in_block(bool vote) {
+    at_barrier_.push_back(current_);
+    votes_ += vote;
+    release_block();
+    wait();
+    return counted_votes_;
+  }
+
+  WarpValues exchange_in_warp(unsigned mask, uint64_t value) {
+    if ((mask >> lane() & 1) == 0) abort_with("a lane is missing from its own mask");
+    Thread& thread = threads_[current_];
+    thread.awaited_lanes = mask;
+    thread.offered = value;
+    release_warp(mask);
+    wait();
+    return thread.received;
+  }
+
+ private:
+  std::vector<size_t> shuffled(size_t count) {
+    std::vector<size_t> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), random_);
+    return order;
+  }
+
+  void run_block() {
+    for (Thread& thread : threads_) thread.returned = false;
+    running_ = threads_.size();
+    switch_to(next());
+    if (running_ != 0) abort_with("deadlock: a block's threads wait at different barriers");
+  }
+
+  Coroutine* next() {
+    if (!released_.empty()) {
+      become(released_.front());
+      released_.pop_front();
+      return threads_[current_].coroutine;
+    }
+    if (unstarted_.empty()) return &host_;
+    if (idle_.empty()) add_coroutine();
+    Coroutine* coroutine = idle_.back();
+    idle_.pop_back();
+    return coroutine;
+  }
+
+  void become(size_t thread) {
+    current_ = thread;
+    threadIdx = position(thread, blockDim);
+  }
+
+  void wait() {
+    threads_[current_].coroutine = active_;
+    switch_to(next());
+  }
+
+  void add_coroutine() {
+    char* stack = stacks_.emplace_back(std::make_unique_for_overwrite<char[]>(kStackBytes)).get();
+    Coroutine& coroutine = coroutines_.emplace_back(ucontext_t{}, stack, kStackBytes);
+    getcontext(&coroutine.context);
+    coroutine.context.uc_stack = {.ss_sp = stack, .ss_size = kStackBytes};
+    makecontext(&coroutine.context, [] { instance().run_threads(); }, 0);
+    idle_.push_back(&coroutine);
+  }
+
+  [[noreturn]] void run_threads() {
+    finish_switch();
+    while (true) {
+      while (!unstarted_.empty()) {
+        become(unstarted_.back());
+        unstarted_.pop_back();
+        run_thread();
+      }
+      idle_.push_back(active_);
+      switch_to(next());
+    }
+  }
+
+  void run_thread() {
+    try {
+      (*kernel_)();
+    } catch (...) {
+      error_ = std::current_exception();
+    }
+    threads_[current_].returned = true;
+    --running_;
+    release_block();
+    for (size_t index = warp_begin(); index < warp_end(); ++index) {
+      if (threads_[index].awaited_lanes != 0) release_warp(threads_[index].awaited_lanes);
+    }
+  }
+
+  // Not swapcontext: AddressSanitizer intercepts it, and forgets the stack's red zones.
+  void switch_to(Coroutine* target) {
+    if (target == active_) return;
+    volatile bool resumed = false;
+    getcontext(&active_->context);
+    if (resumed) return finish_switch();
+    resumed = true;
+    previous_ = std::exchange(active_, target);
+    __sanitizer_start_switch_fiber(nullptr, target->stack, target->stack_bytes);
+    setcontext(&target->context);
+  }
+
+  void finish_switch() {
+    __sanitizer_finish_switch_fiber(nullptr, &previous_->stack, &previous_->stack_bytes);
+  }
+
+  void release_block() {
+    if (at_barrier_.size() != running_) return;
+    counted_votes_ = std::exchange(votes_, 0);
+    released_.insert(released_.end(), at_barrier_.rbegin(), at_barrier_.rend());
+    at_barrier_.clear();
+  }
+
+  size_t warp_begin() const { return current_ - lane(); }
+  size_t warp_end() const { return std::min(warp_begin() + kLanes, threads_.size()); }
+
+  void release_warp(unsigned mask) {
+    WarpValues result{};
+    result.values.fill(~uint64_t{0});  // an absent lane's value is undefined: make it a NaN
+    for (size_t index = warp_begin(); index < warp_end(); ++index) {
+      const Thread& thread = threads_[index];
+      if ((mask >> index % kLanes & 1) == 0 || thread.returned) continue;
+      if (thread.awaited_lanes != mask) return;
+      result.lanes |= 1U << index % kLanes;
+      result.values[index % kLanes] = thread.offered;
+    }
+    for (size_t index = warp_begin(); index < warp_end(); ++index) {
+      if ((result.lanes >> index % kLanes & 1) == 0) continue;
+      threads_[index].awaited_lanes = 0;
+      threads_[index].received = result;
+      released_.push_back(index);
+    }
+  }
+
+  std::mutex mutex_;
+  std::mt19937 random_;
+  const std::function<void()>* kernel_ = nullptr;
+  std::exception_ptr error_;
+
+  std::vector<Thread> threads_;
+  std::vector<size_t> unstarted_, at_barrier_;
+  std::deque<size_t> released_;
+  size_t current_ = 0, running_ = 0;
+  int votes_ = 0, counted_votes_ = 0;
+
+  std::vector<std::unique_ptr<char[]>> stacks_;
+  std::deque<Coroutine> coroutines_;
+  std::vector<Coroutine*> idle_;
+  Coroutine host_{};
+  Coroutine* active_ = &host_;
+  Coroutine* previous_ = nullptr;
+};
+
+}  // namespace
+
+void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel) {
+  const uint64_t threads = uint64_t{block.x} * block.y * block.z;
+  if (threads == 0 || threads > 1024 || block.z > 64 || grid.x > INT32_MAX || grid.y > 65535 ||
+      grid.z > 65535) {
+    throw std::runtime_error("CUDA emulation: invalid configuration argument");
+  }
+  Scheduler::instance().run_grid(grid, block, kernel);
+}
+
+int lane() {
+  return Scheduler::instance().lane();
+}
+
+int count_in_block(bool vote) {
+  return Scheduler::instance().count_in_block(vote);
+}
+
+WarpValues exchange_in_warp(unsigned mask, uint64_t value) {
+  return Scheduler::instance().exchange_in_warp(mask, value);
+}
+
+}  // namespace torch_ext::emulation
