@@ -1,4 +1,5 @@
 // The C++ API. Every function goes through the dispatcher, so autograd and autocast apply.
 #pragma once
 
+#include <torch_ext/collectives.h>
 #include <torch_ext/export.h>
