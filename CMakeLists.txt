@@ -74,8 +74,11 @@ if(TORCH_CUDA_VERSION AND CMAKE_CUDA_COMPILER)
   target_sources(torch_ext PRIVATE ${cuda_sources} ${cuda_runtime_source})
   find_package(CUDAToolkit REQUIRED)
   target_link_libraries(torch_ext PRIVATE CUDA::cudart_static "${TORCH_LIBRARY_DIR}/libc10_cuda.so")
-  set_target_properties(torch_ext PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
-  target_compile_options(torch_ext PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+  set_target_properties(torch_ext PROPERTIES CUDA_VISIBILITY_PRESET hidden
+    CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+  # CMake 3.25.1 (Debian 12) ignores CUDA_STANDARD 20.
+  target_compile_options(torch_ext PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
   target_compile_definitions(torch_ext PRIVATE
     __CUDA_NO_HALF_OPERATORS__ __CUDA_NO_HALF_CONVERSIONS__ __CUDA_NO_HALF2_OPERATORS__
     __CUDA_NO_BFLOAT16_CONVERSIONS__)
