@@ -5,10 +5,13 @@ import pkgutil
 # In a checkout this folder hides the installed one, which holds the compiled library.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from torch_ext._channel_shuffle import ChannelShuffle, channel_shuffle
 from torch_ext._library import cmake_prefix_path, library_path
 
 __version__ = "0.1.0"
 __all__ = [
+    "ChannelShuffle",
+    "channel_shuffle",
     "cmake_prefix_path",
     "library_path",
 ]
