@@ -7,6 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from torch_ext._channel_shuffle import ChannelShuffle, channel_shuffle
 from torch_ext._library import cmake_prefix_path, library_path
+from torch_ext._minmax import maximum, maximum_grad, minimum, minimum_grad
 
 __version__ = "0.1.0"
 __all__ = [
@@ -14,4 +15,8 @@ __all__ = [
     "channel_shuffle",
     "cmake_prefix_path",
     "library_path",
+    "maximum",
+    "maximum_grad",
+    "minimum",
+    "minimum_grad",
 ]

@@ -3,6 +3,7 @@
 #include "channel_shuffle/math.h"
 #include "core/cuda_helpers.h"
 #include "core/divider.h"
+#include "core/store_pack.h"
 
 namespace torch_ext {
 namespace shuffle {
@@ -60,7 +61,7 @@ __device__ __forceinline__ void move_packs(const Launch& launch, int part, int64
 #pragma unroll
   for (int tile = 0; tile < kTilesPerThread; ++tile, to += tile_words, left -= tile_words) {
     if (!kChecksEnd || left >= kSize) {
-      *reinterpret_cast<Pack<Word>*>(to) = packs[tile];
+      store_pack(to, packs[tile]);
     } else {
 #pragma unroll
       for (int lane = 0; lane < kSize; ++lane) {
@@ -72,8 +73,7 @@ __device__ __forceinline__ void move_packs(const Launch& launch, int part, int64
 
 // threadIdx.y is the output. Both are made in one block, since they may read the same cache lines.
 template <class Word>
-__global__ void __launch_bounds__(kThreads, 4)
-    shuffle_kernel(const __grid_constant__ Launch launch) {
+__global__ void __launch_bounds__(kThreads) shuffle_kernel(const __grid_constant__ Launch launch) {
   constexpr int kSize = Pack<Word>::kSize;
   const int part = static_cast<int>(threadIdx.y);
   const Output& output = launch.args.outputs[part];

@@ -160,6 +160,13 @@ T __ldg(const T* at) {
   return *at;
 }
 
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+inline void __stwb(uint4* at, uint4 value) {
+  *at = value;
+}
+
 inline int __popc(unsigned bits) {
   return std::popcount(bits);
 }

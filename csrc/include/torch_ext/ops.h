@@ -4,3 +4,4 @@
 #include <torch_ext/channel_shuffle.h>
 #include <torch_ext/collectives.h>
 #include <torch_ext/export.h>
+#include <torch_ext/minmax.h>

@@ -1,0 +1,401 @@
+// A thread takes 16-byte packs of the dense output at a fixed period. The period is a whole number
+// of steps along one repeating dimension, so a broadcast input is read once and stays in registers,
+// as does its gradient's running sum. A second kernel adds up the threads' sums, in a fixed order.
+#include <bit>
+#include <numeric>
+
+#include "core/cuda_helpers.h"
+#include "core/divider.h"
+#include "core/store_pack.h"
+#include "minmax/kernels.h"
+#include "minmax/math.h"
+
+namespace torch_ext {
+namespace minmax {
+namespace {
+
+constexpr int kThreads = 256;
+
+constexpr int64_t kMinPacksPerPeriod = 8;  // a cache line
+constexpr int64_t kMaxTermsPerThread = 256;
+
+// As many as leave each thread enough registers.
+template <bool kBackward>
+constexpr int kBlocksPerMultiprocessor = kBackward ? 3 : 4;
+
+// Packs that a thread loads before it uses any.
+template <bool kBackward>
+constexpr int kUnroll = kBackward ? 2 : 4;
+
+enum class Access : uint8_t {
+  kDense,    // laid out as the output is, and aligned
+  kFixed,    // the same at every step of a thread
+  kStrided,  // anything else
+};
+
+// The output is cut into segments, each of which holds the chosen dimension and those inside it.
+struct Launch {
+  Args args;
+  Divider sizes[kMaxDims];
+  Access access[3];
+  int64_t segments, segment, period;
+  Divider packs_per_period;
+  void* sums;  // [segments, period]
+};
+
+// Loaded packs wait in this form, since narrow elements would take a register each.
+using Bits = Pack<uint32_t>;
+
+__host__ __device__ bool is_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % sizeof(Bits) == 0;
+}
+
+// An input's values at output elements [at, at + count), then zeros.
+template <class T>
+__device__ __attribute__((noinline)) Bits gather(const Launch& launch, const Input& input,
+                                                 int64_t at, int count) {
+  constexpr int kSize = Pack<T>::kSize;
+  const int64_t line = launch.args.sizes[0];
+  const int64_t stride = input.strides[0];
+  const auto line_start = [&](int64_t index) {
+    const T* start = static_cast<const T*>(input.data);
+    const int last = launch.args.dims - 1;
+#pragma unroll 1
+    for (int dim = 1; dim < last; ++dim) {
+      const auto [outer, position] = launch.sizes[dim].divide(index);
+      start += position * input.strides[dim];
+      index = outer;
+    }
+    return start + index * input.strides[last];
+  };
+  auto [index, position] = launch.sizes[0].divide(at);
+  const T* from = line_start(index) + position * stride;
+  int left = static_cast<int>(std::min<int64_t>(line - position, kSize));
+  if (left == kSize && count == kSize && stride == 1 && is_aligned(from)) {
+    return *reinterpret_cast<const Bits*>(from);
+  }
+  // Found ahead of the loop, where a warp's lanes would each take their turn at it.
+  const T* next = left < count ? line_start(++index) : nullptr;
+  Pack<T> pack{};
+#pragma unroll
+  for (int lane = 0; lane < kSize; ++lane, --left, from += stride) {
+    if (lane >= count) break;
+    if (left == 0) {
+      from = next;
+      left = static_cast<int>(std::min<int64_t>(line, kSize));
+      if (lane + left < count) next = line_start(++index);
+    }
+    pack.values[lane] = *from;
+  }
+  return std::bit_cast<Bits>(pack);
+}
+
+template <class T, int kSize>
+__device__ __forceinline__ void store(T* to, const Pack<T, kSize>& pack, int count) {
+  if (count == kSize && is_aligned(to)) {
+    return store_pack(to, pack);
+  }
+#pragma unroll
+  for (int lane = 0; lane < kSize; ++lane) {
+    if (lane < count) to[lane] = pack.values[lane];
+  }
+}
+
+template <class T>
+using Sums = Pack<Accumulator<T>, Pack<T>::kSize>;
+
+// Calls write(pointer, pack) for each output that is not summed.
+template <class T, bool kBackward, class Write>
+__device__ __forceinline__ void compute(const Args& args, const Bits* loaded, Sums<T>& sums,
+                                        const Write& write) {
+  using Value = Accumulator<T>;
+  const auto unpack = [&](int input) { return std::bit_cast<Pack<T>>(loaded[input]); };
+  const Pack<T> inputs[] = {unpack(kX), unpack(kY), unpack(kBackward ? kGrad : kY)};
+  Pack<T> results[2];
+  const auto all_lanes = [&](bool rule) {
+#pragma unroll
+    for (int lane = 0; lane < Pack<T>::kSize; ++lane) {
+      const Value x = inputs[kX].values[lane];
+      const Value y = inputs[kY].values[lane];
+      if constexpr (kBackward) {
+        const Value grad = inputs[kGrad].values[lane];
+        const Gradients<Value> found = gradients(x, y, grad, rule);
+        results[kX].values[lane] = found.of[kX];
+        results[kY].values[lane] = found.of[kY];
+        sums.values[lane] += args.summed == kX ? found.of[kX] : found.of[kY];
+      } else {
+        results[0].values[lane] = extremum(x, y, rule);
+      }
+    }
+  };
+  // One branch for the pack, not one for each lane.
+  (kBackward ? args.split_ties : args.maximum) ? all_lanes(true) : all_lanes(false);
+#pragma unroll
+  for (int side = 0; side < (kBackward ? 2 : 1); ++side) {
+    if (args.outputs[side] == nullptr || side == args.summed) continue;
+    write(static_cast<T*>(args.outputs[side]), results[side]);
+  }
+}
+
+template <class T, bool kBackward>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kBackward>)
+    extremum_kernel(const __grid_constant__ Launch launch) {
+  constexpr int kSize = Pack<T>::kSize;
+  constexpr int kInputs = kBackward ? 3 : 2;
+  constexpr int kSteps = kUnroll<kBackward>;
+  const Args& args = launch.args;
+  const auto [segment, pack] =
+      launch.packs_per_period.divide(int64_t{blockIdx.x} * kThreads + threadIdx.x);
+  if (segment >= launch.segments) return;
+  const int64_t end = (segment + 1) * launch.segment;
+  int64_t at = segment * launch.segment + pack * kSize;
+  const auto count_at = [&] { return static_cast<int>(std::min<int64_t>(end - at, kSize)); };
+  const auto dense = [&](int input, int64_t offset) {
+    return *reinterpret_cast<const Bits*>(static_cast<const T*>(args.inputs[input].data) + offset);
+  };
+
+  Bits inputs[kSteps][kInputs];
+  bool strided = at % kSize != 0;
+#pragma unroll
+  for (int input = 0; input < kInputs; ++input) {
+    strided |= launch.access[input] == Access::kStrided;
+    if (launch.access[input] != Access::kFixed) continue;
+    inputs[0][input] = gather<T>(launch, args.inputs[input], at, count_at());
+  }
+  Sums<T> sums{};
+  const int sum_count = count_at();
+
+  while (!strided && at + (kSteps - 1) * launch.period + kSize <= end) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int input = 0; input < kInputs; ++input) {
+        const bool fixed = launch.access[input] == Access::kFixed;
+        inputs[step][input] = fixed ? inputs[0][input] : dense(input, at + step * launch.period);
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step, at += launch.period) {
+      compute<T, kBackward>(args, inputs[step], sums, [&](T* output, const Pack<T>& result) {
+        store_pack(output + at, result);
+      });
+    }
+  }
+  for (; at < end; at += launch.period) {
+    const int count = count_at();
+#pragma unroll
+    for (int input = 0; input < kInputs; ++input) {
+      // A short pack is read afresh, so that its spare lanes add zero.
+      if (launch.access[input] == Access::kFixed && count == kSize) continue;
+      const bool whole =
+          launch.access[input] == Access::kDense && count == kSize && at % kSize == 0;
+      inputs[0][input] =
+          whole ? dense(input, at) : gather<T>(launch, args.inputs[input], at, count);
+    }
+    compute<T, kBackward>(args, inputs[0], sums, [&](T* output, const Pack<T>& result) {
+      store(output + at, result, count);
+    });
+  }
+  if (kBackward && args.summed != kNone) {
+    store(static_cast<Accumulator<T>*>(launch.sums) + segment * launch.period + pack * kSize, sums,
+          sum_count);
+  }
+}
+
+// Some dimensions of an array.
+struct Axes {
+  int dims = 0;
+  int64_t count = 1;
+  Divider sizes[kMaxDims];
+  int64_t strides[kMaxDims] = {};
+
+  void add(int64_t size, int64_t stride) {
+    sizes[dims] = Divider(size);
+    strides[dims++] = stride;
+    count *= size;
+  }
+
+  __device__ int64_t offset(int64_t index) const {
+    int64_t sum = 0;
+    int dim = 0;
+#pragma unroll 1
+    for (; dim + 1 < dims; ++dim) {
+      const auto [outer, position] = sizes[dim].divide(index);
+      sum += position * strides[dim];
+      index = outer;
+    }
+    return sum + index * strides[dim];
+  }
+};
+
+constexpr int kSumThreads = 512;
+
+// Writes [gridDim.y, kept] sums. One block axis runs over outputs and the other over their terms,
+// with threadIdx.x on whichever is innermost in memory.
+template <class Sum, class Out>
+__global__ void __launch_bounds__(kSumThreads)
+    sum_kernel(const Sum* terms, Out* outputs, const __grid_constant__ Axes kept,
+               const __grid_constant__ Axes summed, bool terms_innermost) {
+  __shared__ Sum totals[kSumThreads];
+  const unsigned lanes = terms_innermost ? blockDim.x : blockDim.y;
+  const unsigned lane = terms_innermost ? threadIdx.x : threadIdx.y;
+  const int64_t output =
+      int64_t{blockIdx.x} * (kSumThreads / lanes) + (terms_innermost ? threadIdx.y : threadIdx.x);
+  Sum total = 0;
+  if (output < kept.count) {
+    terms += kept.offset(output);
+    const int64_t step = int64_t{lanes} * gridDim.y;
+    constexpr int kBatch = 8;  // loads in flight
+    for (int64_t term = int64_t{blockIdx.y} * lanes + lane; term < summed.count;) {
+      Sum batch[kBatch];
+#pragma unroll
+      for (Sum& value : batch) {
+        value = term < summed.count ? terms[summed.offset(term)] : 0;
+        term += step;
+      }
+      for (const Sum value : batch) total += value;
+    }
+  }
+  Sum* mine = totals + threadIdx.y * blockDim.x + threadIdx.x;
+  const unsigned lane_stride = terms_innermost ? 1 : blockDim.x;
+  for (unsigned distance = lanes / 2; distance > 0; distance /= 2) {
+    if (lane >= distance && lane < 2 * distance) *mine = total;
+    __syncthreads();
+    if (lane < distance) total += mine[distance * lane_stride];
+  }
+  if (lane == 0 && output < kept.count) outputs[blockIdx.y * kept.count + output] = total;
+}
+
+template <class Sum, class Out>
+void add_up(const Args& args, const Sum* terms, Out* outputs, const Axes& kept, const Axes& summed,
+            bool terms_innermost, const CudaContext& context) {
+  const auto power_of_two = [](int64_t count, int64_t most) {
+    return std::bit_ceil(static_cast<unsigned>(std::min(count, most)));
+  };
+  const unsigned neighbours = terms_innermost ? 1 : power_of_two(kept.count, 16);
+  const unsigned lanes = power_of_two(ceil_div(summed.count, 8), kSumThreads / neighbours);
+  const unsigned outputs_per_block = kSumThreads / lanes;
+  const dim3 block =
+      terms_innermost ? dim3(lanes, outputs_per_block) : dim3(outputs_per_block, lanes);
+  const int64_t blocks = ceil_div(kept.count, outputs_per_block);
+  const int64_t terms_per_thread = summed.count / lanes;
+  if (terms_per_thread <= 32) {
+    return start_kernel(sum_kernel<Sum, Out>, blocks, block, context, terms, outputs, kept, summed,
+                        terms_innermost);
+  }
+  const int64_t parts = std::min<int64_t>(terms_per_thread / 16, 1024);
+  Sum* partials = static_cast<Sum*>(args.allocate_scratch(parts * kept.count * sizeof(Sum)));
+  start_kernel(sum_kernel<Sum, Sum>, dim3(blocks, parts), block, context, terms, partials, kept,
+               summed, terms_innermost);
+  Axes columns;
+  Axes rows;
+  columns.add(kept.count, 1);
+  rows.add(parts, kept.count);
+  add_up(args, partials, outputs, columns, rows, /*terms_innermost=*/false, context);
+}
+
+// The output as [outer, size, inner] around the dimension that threads step along.
+struct Walk {
+  int dim;  // kNone for the whole output as one dimension
+  int64_t outer, size, inner;
+};
+
+// The repeating dimension that allows the most steps, with packs aligned if possible.
+Walk choose_walk(const Args& args, int64_t pack) {
+  const int64_t count =
+      std::accumulate(args.sizes, args.sizes + args.dims, int64_t{1}, std::multiplies());
+  Walk best{kNone, 1, count, 1};
+  int64_t best_score = args.summed == kNone ? 0 : -1;
+  int64_t inner = 1;
+  for (int dim = 0; dim < args.dims; inner *= args.sizes[dim++]) {
+    if (!args.repeats[dim]) continue;
+    const int64_t segment = inner * args.sizes[dim];
+    const int64_t steps = std::min(args.sizes[dim], segment / (kMinPacksPerPeriod * pack));
+    const int64_t score = segment % pack == 0 || segment == count ? steps : 0;
+    if (score <= best_score) continue;
+    best = {dim, count / segment, args.sizes[dim], inner};
+    best_score = score;
+  }
+  return best;
+}
+
+// How many positions along the walk's dimension a period covers. Periods are whole packs, and
+// whole cache lines where they are long.
+int64_t positions_per_period(const Walk& walk, int64_t pack, int64_t steps) {
+  int64_t wanted = std::max(walk.size / steps, ceil_div(kMinPacksPerPeriod * pack, walk.inner));
+  const auto granule_of = [&](int64_t elements) {
+    return elements / std::gcd(walk.inner, elements);
+  };
+  const int64_t line = granule_of(kMinPacksPerPeriod * pack);
+  const int64_t granule = wanted >= 4 * line ? line : granule_of(pack);
+  wanted = std::max(wanted / granule, int64_t{1}) * granule;
+  return std::min(wanted, walk.size);
+}
+
+Access access_of(const Args& args, const Input& input, const Walk& walk) {
+  bool dense = is_aligned(input.data);
+  bool constant = true;
+  int64_t stride = 1;
+  for (int dim = 0; dim < args.dims; stride *= args.sizes[dim++]) {
+    dense &= input.strides[dim] == stride;
+    constant &= input.strides[dim] == 0;
+  }
+  if (constant || (walk.dim != kNone && input.strides[walk.dim] == 0)) return Access::kFixed;
+  return dense ? Access::kDense : Access::kStrided;
+}
+
+template <class T, bool kBackward>
+void run(const Args& args, const CudaContext& context) {
+  constexpr int64_t kPack = Pack<T>::kSize;
+  const Walk walk = choose_walk(args, kPack);
+  int64_t steps = kUnroll<kBackward>;
+  if (args.summed != kNone) {  // as few sums as keep the GPU full
+    const int64_t resident =
+        int64_t{context.multiprocessors} * kBlocksPerMultiprocessor<true> * kThreads;
+    const int64_t packs = walk.outer * walk.size * walk.inner / kPack;
+    steps = std::clamp(ceil_div(packs, resident), steps, kMaxTermsPerThread);
+  }
+  const int64_t positions = positions_per_period(walk, kPack, steps);
+
+  Launch launch{.args = args,
+                .segments = walk.outer,
+                .segment = walk.size * walk.inner,
+                .period = positions * walk.inner};
+  const int64_t packs_per_period = ceil_div(launch.period, kPack);
+  launch.packs_per_period = Divider(packs_per_period);
+  for (int dim = 0; dim < args.dims; ++dim) launch.sizes[dim] = Divider(args.sizes[dim]);
+  for (const int input : {kX, kY, kGrad}) {
+    launch.access[input] = access_of(args, args.inputs[input], walk);
+  }
+  using Sum = Accumulator<T>;
+  if (args.summed != kNone) {
+    launch.sums = args.allocate_scratch(launch.segments * launch.period * sizeof(Sum));
+  }
+  start_kernel(extremum_kernel<T, kBackward>,
+               ceil_div(launch.segments * packs_per_period, kThreads), kThreads, context, launch);
+
+  if constexpr (kBackward) {
+    if (args.summed == kNone) return;
+    Axes kept;
+    Axes summed;
+    int64_t stride = 1;
+    for (int dim = 0; dim < args.dims; ++dim) {
+      const int64_t size = dim == walk.dim ? positions : args.sizes[dim];
+      (args.repeats[dim] ? summed : kept).add(size, stride);
+      stride *= size;
+    }
+    add_up(args, static_cast<const Sum*>(launch.sums), static_cast<T*>(args.outputs[args.summed]),
+           kept, summed, args.repeats[0], context);
+  }
+}
+
+}  // namespace
+}  // namespace minmax
+
+template <>
+void cuda_kernel(const minmax::Args& args, const CudaContext& context) {
+  minmax::dispatch(args,
+                   [&]<class T>(T, auto backward) { minmax::run<T, backward>(args, context); });
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "core/dtype.h"
+#include "core/kernel.h"
+
+namespace torch_ext {
+namespace minmax {
+
+constexpr int kMaxDims = 8;
+constexpr int kX = 0, kY = 1, kGrad = 2;
+constexpr int kNone = -1;
+
+struct Input {
+  const void* data;
+  int64_t strides[kMaxDims];  // in elements
+};
+
+// Dimensions are merged where they can be, and listed from the innermost out. Outputs are dense in
+// that order.
+struct Args {
+  ScalarType dtype;
+  bool maximum, split_ties;
+  int dims;
+  int64_t sizes[kMaxDims];
+  Input inputs[3];         // x and y; in backward, the arguments of gradients() in math.h
+  void* outputs[2];        // the result, or the gradients of x and y, of which one may be null
+  int summed;              // the gradient that is summed over the repeating dimensions, or kNone
+  bool repeats[kMaxDims];  // along these an input is broadcast
+  c10::function_ref<void*(int64_t bytes)> allocate_scratch;
+};
+
+// Calls body(T{}, std::bool_constant<backward>{}). Backward's integers are all int64.
+template <class Body>
+void dispatch(const Args& args, const Body& body) {
+  constexpr std::false_type kForward;
+  const auto either_pass = [&](auto value) {
+    args.inputs[kGrad].data == nullptr ? body(value, kForward) : body(value, std::true_type{});
+  };
+  switch (args.dtype) {
+    case ScalarType::Bool:
+    case ScalarType::Byte:
+      return body(uint8_t{}, kForward);
+    case ScalarType::Char:
+      return body(int8_t{}, kForward);
+    case ScalarType::Short:
+      return body(int16_t{}, kForward);
+    case ScalarType::Int:
+      return body(int32_t{}, kForward);
+    case ScalarType::Long:
+      return either_pass(int64_t{});
+    default:
+      return dispatch_floating(args.dtype, either_pass);
+  }
+}
+
+}  // namespace minmax
+
+TE_DECLARE_KERNEL(minmax::Args);
+
+}  // namespace torch_ext

@@ -1,0 +1,244 @@
+#include "minmax/op.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/result_type.h>
+#include <torch/library.h>
+#include <torch_ext/minmax.h>
+
+#include "core/allocate.h"
+#include "core/dispatcher.h"
+#include "core/launch.h"
+#include "minmax/broadcast.h"
+
+namespace torch_ext {
+namespace minmax {
+namespace {
+
+using at::Tensor;
+
+const char* forward_name(bool maximum) {
+  return maximum ? "maximum" : "minimum";
+}
+
+const char* backward_name(bool maximum) {
+  return maximum ? "maximum_grad" : "minimum_grad";
+}
+
+bool splits_ties(const char* op, std::string_view ties) {
+  TORCH_CHECK(ties == "first" || ties == "split", op, R"(: ties must be "first" or "split", got ")",
+              ties, '"');
+  return ties == "split";
+}
+
+void check_dtype(const char* op, const char* name, const Tensor& tensor) {
+  const ScalarType dtype = tensor.scalar_type();
+  const bool supported =
+      dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf ||
+      (c10::isIntegralType(dtype, /*includeBool=*/true) && !c10::isBarebonesUnsignedType(dtype));
+  TORCH_CHECK(supported, op, ": ", name,
+              " must be float16, bfloat16, float32, float64, bool, uint8 or a signed integer, got ",
+              dtype);
+}
+
+void check_like_x(const char* op, const char* name, const Tensor& tensor, const Tensor& x) {
+  TORCH_CHECK(tensor.device() == x.device(), op, ": ", name, " must be on x's device, ", x.device(),
+              ", got ", tensor.device());
+  TORCH_CHECK(tensor.dtype() == x.dtype(), op, ": ", name, " must have x's dtype, ", x.dtype(),
+              ", got ", tensor.dtype());
+}
+
+// Writes the result, or the gradients that are defined, of which at most one is to be summed.
+void run(const Broadcast& shape, c10::ArrayRef<const Tensor*> inputs,
+         const std::array<Tensor, 2>& outputs, int summed, bool maximum, bool split_ties) {
+  const Tensor& x = *inputs[kX];
+  Args args{
+      .dtype = x.scalar_type(), .maximum = maximum, .split_ties = split_ties, .summed = summed};
+  if (!shape.describe(inputs, args)) {
+    // Too many dimensions. Copies of the full shape have just one.
+    const auto full = [&] { return shape.allocate(shape.sizes(), x.options()); };
+    std::array<Tensor, 3> copies;
+    for (size_t input = 0; input < inputs.size(); ++input)
+      copies[input] = full().copy_(*inputs[input]);
+    const Tensor* dense[] = {&copies[kX], &copies[kY], &copies[kGrad]};
+    std::array<Tensor, 2> results = outputs;
+    if (summed != kNone) results[summed] = full();
+    run(shape, {dense, inputs.size()}, results, kNone, maximum, split_ties);
+    if (summed != kNone)
+      outputs[summed].copy_(results[summed].sum_to_size(outputs[summed].sizes()));
+    return;
+  }
+  if (maximum && inputs.size() > kGrad) std::swap(args.inputs[kX], args.inputs[kY]);
+  for (const int side : {kX, kY}) {
+    if (outputs[side].defined()) args.outputs[side] = outputs[side].mutable_data_ptr();
+  }
+  c10::SmallVector<Tensor, 2> scratch;
+  const auto allocate_scratch = [&](int64_t bytes) {
+    return scratch.emplace_back(allocate({bytes}, x.options().dtype(at::kByte))).mutable_data_ptr();
+  };
+  args.allocate_scratch = allocate_scratch;
+  launch(x.device(), args);
+}
+
+// Also the Meta kernel.
+Tensor forward(const Tensor& x, const Tensor& y, bool maximum, bool /*split_ties*/) {
+  const char* op = forward_name(maximum);
+  check_dtype(op, "x", x);
+  check_like_x(op, "y", y, x);
+  const Broadcast shape(op, x, y);
+  Tensor result = shape.allocate(shape.sizes(), x.options());
+  if (!x.is_meta() && result.numel() > 0) {
+    run(shape, {&x, &y}, {result, Tensor()}, kNone, maximum, /*split_ties=*/false);
+  }
+  return result;
+}
+
+void fill_gradients(const Broadcast& shape, const Tensor& x, const Tensor& y, const Tensor& grad,
+                    const std::array<Tensor, 2>& grads, bool maximum, bool split_ties) {
+  const auto is_summed = [&](int side) {
+    return grads[side].defined() && grads[side].numel() != grad.numel();
+  };
+  const Tensor* inputs[] = {&x, &y, &grad};
+  if (grad.numel() == 0) {
+    for (const int side : {kX, kY}) {
+      if (is_summed(side)) grads[side].zero_();
+    }
+  } else if (is_summed(kX) && is_summed(kY)) {
+    // The two sums run along different dimensions, and no order of work suits both.
+    run(shape, inputs, {grads[kX], Tensor()}, kX, maximum, split_ties);
+    run(shape, inputs, {Tensor(), grads[kY]}, kY, maximum, split_ties);
+  } else {
+    run(shape, inputs, grads, is_summed(kX) ? kX : is_summed(kY) ? kY : kNone, maximum, split_ties);
+  }
+}
+
+// Also the Meta kernel.
+std::vector<Tensor> backward(const Tensor& x, const Tensor& y, const Tensor& grad, bool maximum,
+                             bool split_ties, std::array<bool, 2> wanted) {
+  const char* op = backward_name(maximum);
+  check_dtype(op, "x", x);
+  check_like_x(op, "y", y, x);
+  check_like_x(op, "grad", grad, x);
+  TORCH_CHECK(grad.is_floating_point() || (grad.scalar_type() == at::kLong && !split_ties), op,
+              R"(: grad must be floating-point with ties="split", got an integer dtype)");
+  const Broadcast shape(op, x, y);
+  TORCH_CHECK(grad.sym_sizes() == shape.sizes(), op, ": grad must have the result's shape, ",
+              shape.sizes(), ", got ", grad.sym_sizes());
+
+  std::array<Tensor, 2> grads;
+  std::vector<Tensor> results;
+  results.reserve(2);
+  for (const int side : {kX, kY}) {
+    if (!wanted[side]) continue;
+    grads[side] = shape.allocate((side == kX ? x : y).sym_sizes(), x.options());
+    results.push_back(grads[side]);
+  }
+  if (!x.is_meta() && !results.empty())
+    fill_gradients(shape, x, y, grad, grads, maximum, split_ties);
+  return results;
+}
+
+// Gives x and y one dtype, and takes a CPU scalar to the other's device.
+std::pair<Tensor, Tensor> promote(const char* op, const Tensor& x, const Tensor& y) {
+  check_dtype(op, "x", x);
+  check_dtype(op, "y", y);
+  if (x.dtype() == y.dtype() && x.device() == y.device()) return {x, y};
+  const ScalarType dtype = at::result_type(x, y);
+  const auto convert = [&](const Tensor& tensor, const Tensor& other) {
+    const bool follows = tensor.is_cpu() && tensor.dim() == 0;
+    return tensor.to(follows ? other.device() : tensor.device(), dtype);
+  };
+  return {convert(x, y), convert(y, x)};
+}
+
+template <bool kMaximum>
+Tensor extremum(const Tensor& x, const Tensor& y, std::string_view ties) {
+  const char* op = forward_name(kMaximum);
+  const auto [a, b] = promote(op, x, y);
+  return call_forward(a, b, kMaximum, splits_ties(op, ties));
+}
+
+Tensor converted(const Tensor& tensor, ScalarType dtype) {
+  return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+}
+
+template <bool kMaximum>
+std::tuple<Tensor, Tensor> extremum_grad(const Tensor& x, const Tensor& y, const Tensor& grad,
+                                         std::string_view ties) {
+  const char* op = backward_name(kMaximum);
+  check_dtype(op, "grad", grad);
+  auto [a, b] = promote(op, x, y);
+  ScalarType dtype = c10::promoteTypes(a.scalar_type(), grad.scalar_type());
+  if (!c10::isFloatingType(dtype)) {
+    dtype = at::kLong;
+  } else if (!a.is_floating_point()) {
+    // Large integers would tie as floats, so only their order is converted.
+    const Broadcast shape(op, a, b);
+    std::tie(a, b) = std::pair(a.gt(b), a.lt(b));
+  }
+  const std::vector<Tensor> grads =
+      call_backward(converted(a, dtype), converted(b, dtype), converted(grad, dtype), kMaximum,
+                    splits_ties(op, ties), {true, true});
+  const auto like = [&](const Tensor& input, const Tensor& gradient) {
+    const Tensor& model = input.is_floating_point() ? input : grad;
+    const Tensor summed = at::sum_to(gradient, input.sym_sizes());
+    return input.device() == grad.device() ? converted(summed, model.scalar_type())
+                                           : summed.to(input.device(), model.scalar_type());
+  };
+  return {like(x, grads[kX]), like(y, grads[kY])};
+}
+
+}  // namespace
+
+Tensor call_forward(const Tensor& x, const Tensor& y, bool maximum, bool split_ties) {
+  static const auto op = find_op<decltype(call_forward)>("torch_ext::_extremum");
+  return op.call(x, y, maximum, split_ties);
+}
+
+std::vector<Tensor> call_backward(const Tensor& x, const Tensor& y, const Tensor& grad,
+                                  bool maximum, bool split_ties, std::array<bool, 2> wanted) {
+  static const auto op = find_op<decltype(call_backward)>("torch_ext::_extremum_backward");
+  return op.call(x, y, grad, maximum, split_ties, wanted);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  library.def("minimum(Tensor x, Tensor y, str ties='first') -> Tensor", extremum<false>);
+  library.def("maximum(Tensor x, Tensor y, str ties='first') -> Tensor", extremum<true>);
+  library.def("minimum_grad(Tensor x, Tensor y, Tensor grad, str ties='first') -> (Tensor, Tensor)",
+              extremum_grad<false>);
+  library.def("maximum_grad(Tensor x, Tensor y, Tensor grad, str ties='first') -> (Tensor, Tensor)",
+              extremum_grad<true>);
+  library.def("_extremum(Tensor x, Tensor y, bool maximum, bool split_ties) -> Tensor");
+  library.def(
+      "_extremum_backward(Tensor x, Tensor y, Tensor grad, bool maximum, bool split_ties, "
+      "bool[2] wanted) -> Tensor[]");
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
+    library.impl("_extremum", torch::dispatch(key, TORCH_FN(forward)));
+    library.impl("_extremum_backward", torch::dispatch(key, TORCH_FN(backward)));
+  }
+}
+
+}  // namespace minmax
+
+at::Tensor minimum(const at::Tensor& x, const at::Tensor& y, std::string_view ties) {
+  static const auto op = find_op<decltype(minimum)>("torch_ext::minimum");
+  return op.call(x, y, ties);
+}
+
+at::Tensor maximum(const at::Tensor& x, const at::Tensor& y, std::string_view ties) {
+  static const auto op = find_op<decltype(maximum)>("torch_ext::maximum");
+  return op.call(x, y, ties);
+}
+
+std::tuple<at::Tensor, at::Tensor> minimum_grad(const at::Tensor& x, const at::Tensor& y,
+                                                const at::Tensor& grad, std::string_view ties) {
+  static const auto op = find_op<decltype(minimum_grad)>("torch_ext::minimum_grad");
+  return op.call(x, y, grad, ties);
+}
+
+std::tuple<at::Tensor, at::Tensor> maximum_grad(const at::Tensor& x, const at::Tensor& y,
+                                                const at::Tensor& grad, std::string_view ties) {
+  static const auto op = find_op<decltype(maximum_grad)>("torch_ext::maximum_grad");
+  return op.call(x, y, grad, ties);
+}
+
+}  // namespace torch_ext
