@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 # True under tests/emulation/run, where CPU tensors go to the CUDA kernels' source. A device-side
 # assertion is then a RuntimeError that says "device-side assert".
 EMULATED = "TORCH_EXT_EMULATED" in os.environ
+if EMULATED:
+    import tests.emulation.cuda_operators  # noqa: F401
 
 settings.register_profile(
     "seeded",

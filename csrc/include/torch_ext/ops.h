@@ -5,3 +5,4 @@
 #include <torch_ext/collectives.h>
 #include <torch_ext/export.h>
 #include <torch_ext/minmax.h>
+#include <torch_ext/fc_softmax.h>

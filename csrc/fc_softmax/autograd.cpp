@@ -1,0 +1,97 @@
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "core/dispatcher.h"
+#include "fc_softmax/loss.h"
+
+namespace torch_ext::fc_softmax {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+MaybeTensor if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;
+}
+
+struct FCSoftmaxLoss : torch::autograd::Function<FCSoftmaxLoss> {
+  enum Saved : uint8_t { kInput, kWeight, kBias, kTarget, kClassWeight, kFromForward };
+  static constexpr size_t kArguments = 12;
+
+  static variable_list forward(AutogradContext* context, const at::Tensor& input,
+                               const at::Tensor& weight, const MaybeTensor& bias,
+                               const at::Tensor& target, const MaybeTensor& class_weight,
+                               const MaybeTensor& shard, const MaybeTensor& noise,
+                               std::string_view group, c10::SymInt rank_rows,
+                               c10::SymInt kept_bytes, c10::ArrayRef<double> reals,
+                               c10::IntArrayRef integers) {
+    static const auto op = find_op<decltype(loss_forward)>("torch_ext::_fc_softmax_forward");
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    variable_list outputs = op.call(input, weight, bias, target, class_weight, shard, noise, group,
+                                    std::move(rank_rows), std::move(kept_bytes), reals, integers);
+    variable_list saved{input, weight, bias.value_or(at::Tensor()), target,
+                        class_weight.value_or(at::Tensor())};
+    saved.insert(saved.end(), outputs.begin() + kGatheredInput, outputs.end());
+    context->save_for_backward(std::move(saved));
+    context->saved_data["group"] = std::string(group);
+    context->saved_data["reals"] = reals.vec();
+    context->saved_data["integers"] = integers.vec();
+    context->mark_non_differentiable({outputs.begin() + kCorrect, outputs.end()});
+    context->set_materialize_grads(false);
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    static const auto op = find_op<decltype(loss_backward)>("torch_ext::_fc_softmax_backward");
+    variable_list result(kArguments);
+    if (!grads[kLoss].defined()) return result;
+    const variable_list saved = context->get_saved_variables();
+    const std::string& group = context->saved_data["group"].toStringRef();
+    Options options = Options::unpack(context->saved_data["reals"].toDoubleVector(),
+                                      context->saved_data["integers"].toIntVector());
+    // Other ranks may need this one's part of their input's gradient.
+    if (Group(group).size() == 1) options.input_grad &= context->needs_input_grad(kInput);
+    options.weight_grad &= context->needs_input_grad(kWeight);
+    options.bias_grad = options.bias_grad && context->needs_input_grad(kBias);
+
+    const variable_list computed =
+        op.call(grads[kLoss], saved[kInput], saved[kWeight], if_defined(saved[kBias]),
+                saved[kTarget], if_defined(saved[kClassWeight]),
+                at::TensorList(saved).slice(kFromForward), group, options.reals(),
+                options.integers());
+    if (options.input_grad) result[kInput] = computed[kInput];
+    if (options.weight_grad) result[kWeight] = computed[kWeight];
+    if (options.bias_grad) result[kBias] = computed[kBias];
+    return result;
+  }
+};
+
+variable_list differentiable_forward(const at::Tensor& input, const at::Tensor& weight,
+                                     const MaybeTensor& bias, const at::Tensor& target,
+                                     const MaybeTensor& class_weight, const MaybeTensor& shard,
+                                     const MaybeTensor& noise, std::string_view group,
+                                     c10::SymInt rank_rows, c10::SymInt kept_bytes,
+                                     c10::ArrayRef<double> reals, c10::IntArrayRef integers) {
+  // An exported graph holds the options that it was traced with, perhaps without gradients.
+  Options options = Options::unpack(reals, integers);
+  if (c10::GradMode::is_enabled()) {
+    options.input_grad |= input.requires_grad();
+    options.weight_grad |= weight.requires_grad();
+    options.bias_grad |= bias && bias->requires_grad();
+  }
+  const std::vector<int64_t> updated = options.integers();
+  return FCSoftmaxLoss::apply(input, weight, bias, target, class_weight, shard, noise, group,
+                              std::move(rank_rows), std::move(kept_bytes), reals,
+                              c10::IntArrayRef(updated));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
+  library.impl("_fc_softmax_forward", TORCH_FN(differentiable_forward));
+  library.impl("_fc_softmax_backward", torch::autograd::autogradNotImplementedFallback());
+  library.impl("_fc_topk", torch::autograd::autogradNotImplementedFallback());
+}
+
+}  // namespace torch_ext::fc_softmax

@@ -1,0 +1,307 @@
+// The skeleton of Hopper's kernels. One thread streams tiles through a ring in shared memory. Two
+// warpgroups each hold 64 vectors in registers, and take turns on the tensor cores: while one
+// multiplies, the other takes exponentials.
+//
+// In an accumulator, a thread has entry 4 j + 2 h + i at row lane / 4 + 8 h of its warp's 16, and
+// column 8 j + 2 (lane % 4) + i. Pairs of entries, in order, make up a left operand.
+#pragma once
+
+#include "core/cuda_helpers.h"
+#include "fc_softmax/hopper_kernels.h"
+#include "fc_softmax/hopper_ptx.cuh"
+
+namespace torch_ext::fc_softmax::hopper {
+
+constexpr int kWarpgroup = 128;
+constexpr int kThreads = 3 * kWarpgroup;
+constexpr int kConsumerWarps = 8;
+constexpr int kPanelFeatures = 64;  // a tile arrives in panels of this width
+constexpr int kPanelBytes = kTile * kPanelFeatures * 2;
+constexpr int kStagingBytes = 16 * kTile * 2;  // a warp's rows of a tile, on their way out
+constexpr int kEntries = 64;                   // of a tile, per thread
+constexpr float kLog2E = 1.44269504088896F;
+
+struct Stream {
+  CUtensorMap tiles;
+  const float* factors;  // of the streamed vectors
+  const uint32_t* held;  // as pairs
+  int64_t held_count;
+  int features;
+  int tile_count;
+  int splits;
+  const int* block_flags;
+};
+
+// A block of held vectors, and its share of the tiles.
+struct Item {
+  int block;
+  int split;
+  int begin;
+  int end;
+};
+
+template <class Body>
+TE_PTX void for_each_item(const Stream& stream, const Body& body) {
+  const int blocks = ceil_div(stream.held_count, kTile);
+  for (int index = blockIdx.x; index < blocks * stream.splits; index += gridDim.x) {
+    const int block = index % blocks;
+    const int split = index / blocks;
+    if (stream.block_flags != nullptr && stream.block_flags[block] == 0) continue;
+    const int share = stream.tile_count / stream.splits;
+    const int longer = stream.tile_count % stream.splits;
+    body(Item{block, split, split * share + min(split, longer),
+              (split + 1) * share + min(split + 1, longer)});
+  }
+}
+
+// A place in the ring, for kPanels panels per tile and kFactors floats per streamed vector.
+template <int kPanelCount, int kFactors, bool kStages>
+struct Ring {
+  static constexpr int kPanels = kPanelCount;
+  static constexpr int kSlots = kStages ? 11 : 8;
+  // By the time that a tile's first panel has a slot, nobody reads factors this many tiles old.
+  static constexpr int kFactorSlots = ceil_div(kSlots, kPanels) + 1;
+  static constexpr int kFactorBytes = kTile * kFactors * sizeof(float);
+  static constexpr int kStagingAt = kSlots * kPanelBytes;
+  static constexpr int kFactorsAt = kStagingAt + (kStages ? kConsumerWarps * kStagingBytes : 0);
+  static constexpr int kBarriersAt = kFactorsAt + kFactorSlots * kFactorBytes;
+  static constexpr int kAlignment = 1024;  // of a swizzled panel
+  static constexpr int kBytes = kBarriersAt + 2 * kSlots * 8 + kAlignment;
+
+  TE_PTX uint32_t panel(int index) const { return base + index * kPanelBytes; }
+  TE_PTX uint32_t filled(int index) const { return base + kBarriersAt + 8 * index; }
+  TE_PTX uint32_t freed(int index) const { return filled(kSlots + index); }
+  TE_PTX uint32_t factors() const { return base + kFactorsAt + factor_slot * kFactorBytes; }
+
+  TE_PTX void next_panel() {
+    if (++slot < kSlots) return;
+    slot = 0;
+    phase ^= 1;
+  }
+
+  TE_PTX void next_factors() { factor_slot = factor_slot + 1 < kFactorSlots ? factor_slot + 1 : 0; }
+
+  TE_PTX void release(int index) const {
+    if (threadIdx.x % kWarpSize == 0) arrive(freed(index));
+  }
+
+  uint32_t base;
+  int slot = 0;
+  uint32_t phase = 0;
+  int factor_slot = 0;
+};
+
+template <class Ring>
+TE_PTX void produce(Ring ring, const Stream& stream) {
+  for_each_item(stream, [&](const Item& item) {
+    const int64_t next = (int64_t{item.block} + gridDim.x) * kTile;
+    if (next + kTile <= stream.held_count) {
+      prefetch_bytes(stream.held + next * (stream.features / 2), kTile * stream.features * 2);
+    }
+    for (int tile = item.begin; tile < item.end; ++tile) {
+#pragma unroll 1
+      for (int panel = 0; panel < Ring::kPanels; ++panel) {
+        const uint32_t filled = ring.filled(ring.slot);
+        wait_for_phase(ring.freed(ring.slot), ring.phase ^ 1);
+        arrive_expecting(filled, kPanelBytes + (panel == 0 ? Ring::kFactorBytes : 0));
+        load_box(ring.panel(ring.slot), stream.tiles, panel * kPanelFeatures, tile * kTile, filled);
+        if (panel == 0) {
+          load_bytes(ring.factors(), stream.factors + int64_t{tile} * (Ring::kFactorBytes / 4),
+                     Ring::kFactorBytes, filled);
+        }
+        ring.next_panel();
+      }
+      ring.next_factors();
+    }
+  });
+}
+
+template <class T, class Ring>
+struct Consumer {
+  static constexpr int kPanels = Ring::kPanels;
+  static constexpr int kSums = kPanels * kPanelFeatures / 2;
+
+  TE_PTX static int quad_lane() { return threadIdx.x % 4; }
+  TE_PTX static int warp() { return threadIdx.x / kWarpSize - kWarpgroup / kWarpSize; }
+
+  // The held vector behind this thread's entries of half h.
+  TE_PTX static int64_t held_index(const Item& item, int half) {
+    return int64_t{item.block} * kTile + warp() * 16 + threadIdx.x % kWarpSize / 4 + 8 * half;
+  }
+
+  TE_PTX void take_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+  TE_PTX void pass_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
+
+  TE_PTX void hold(const Stream& stream, const Item& item) {
+    const int pairs = stream.features / 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t index = held_index(item, half);
+      const uint32_t* vector = stream.held + index * pairs + quad_lane();
+#pragma unroll
+      for (int j = 0; j < 8 * kPanels; ++j) {
+        const bool inside = index < stream.held_count && 4 * j < pairs;
+        held[j / 2][2 * (j % 2) + half] = inside ? __ldg(vector + 4 * j) : 0;
+      }
+    }
+  }
+
+  // Starts the dot products with the next panel, and returns its slot.
+  TE_PTX int start_panel(int panel) {
+    const int slot = ring.slot;
+    wait_for_phase(ring.filled(slot), ring.phase);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      multiply<T, false>(tile, held[4 * panel + step], describe(ring.panel(slot) + 32 * step, 16),
+                         panel + step > 0);
+    }
+    ring.next_panel();
+    return slot;
+  }
+
+  // For each tile: the dot products into `tile`, then use(tile index).
+  template <class Use>
+  TE_PTX void sweep(const Item& item, const Use& use) {
+    for (int index = item.begin; index < item.end; ++index) {
+      take_turn();
+      int previous = 0;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int slot = start_panel(panel);
+        commit_products();
+        if (panel == kPanels - 1) pass_turn();
+        if (panel > 0) {
+          wait_for_products<1>();
+          ring.release(previous);
+        }
+        previous = slot;
+      }
+      wait_for_products<0>();
+      ring.release(previous);
+      pin(tile);
+      use(index);
+      ring.next_factors();
+    }
+  }
+
+  // As sweep(), but weigh(index) leaves weights in `tile`, by which the streamed vectors are added
+  // to `sums`. That product runs beside the next tile's weigh(); rescale() comes between two.
+  template <class Weigh, class Rescale>
+  TE_PTX void sweep_and_sum(const Item& item, float (&sums)[kSums], const Weigh& weigh,
+                            const Rescale& rescale) {
+    static_assert(Ring::kSlots % kPanels == 0, "a tile's panels must lie side by side");
+    uint32_t weights[kEntries / 8][4];
+    const auto start_tile = [&] {
+      const int first = ring.slot;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) start_panel(panel);
+      commit_products();
+      return first;
+    };
+    const auto start_sums = [&](int slot) {
+      pin(sums);
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < kEntries / 8; ++step) {
+        multiply<T, true>(sums, weights[step], describe(ring.panel(slot) + 2048 * step, kPanelBytes),
+                          true);
+      }
+      commit_products();
+    };
+    const auto finish_sums = [&](int slot) {
+      wait_for_products<0>();
+      pin(sums);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) ring.release(slot + panel);
+    };
+    const auto weigh_tile = [&](int index) {
+      pin(tile);
+      weigh(index);
+      pin(tile);
+      ring.next_factors();
+    };
+    const auto pack_weights = [&] {
+#pragma unroll
+      for (int step = 0; step < kEntries / 8; ++step) pack(step, weights[step]);
+    };
+
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    take_turn();
+    int previous = start_tile();
+    pass_turn();
+    wait_for_products<0>();
+    weigh_tile(item.begin);
+    pack_weights();
+    for (int index = item.begin + 1; index < item.end; ++index) {
+      take_turn();
+      const int slot = start_tile();
+      start_sums(previous);
+      pass_turn();
+      wait_for_products<1>();
+      weigh_tile(index);
+      finish_sums(previous);
+      rescale();
+      pack_weights();
+      previous = slot;
+    }
+    start_sums(previous);
+    finish_sums(previous);
+  }
+
+  // Sixteen columns of `tile`, as a left operand.
+  TE_PTX void pack(int step, uint32_t (&fragment)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      fragment[i] = pack_pair<T>(tile[8 * step + 2 * i], tile[8 * step + 2 * i + 1]);
+    }
+  }
+
+  Ring ring;
+  int group;
+  uint32_t held[4 * kPanels][4];
+  float tile[kEntries];
+};
+
+TE_PTX float quad_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+TE_PTX float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+// A kernel's whole body. Consumers call work(consumer, item) with the item's vectors held.
+template <class T, class Ring, class Work>
+TE_PTX void run_pipeline(const Stream& stream, const Work& work) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ char shared[];
+  const Ring ring{static_cast<uint32_t>(round_up(__cvta_generic_to_shared(shared), Ring::kAlignment))};
+  if (threadIdx.x < Ring::kSlots) {
+    init_barrier(ring.filled(threadIdx.x), 1);
+    init_barrier(ring.freed(threadIdx.x), kConsumerWarps);
+    fence_for_copies();
+  }
+  __syncthreads();
+  const int group = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0) - 1;
+  if (group < 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    if (threadIdx.x == 0) produce(ring, stream);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    Consumer<T, Ring> consumer{ring, group};
+    if (group == 1) consumer.pass_turn();
+    for_each_item(stream, [&](const Item& item) {
+      consumer.hold(stream, item);
+      work(consumer, item);
+    });
+    if (group == 0) consumer.take_turn();  // the last one passed
+    wait_until_stores_are_read();
+  }
+#endif
+}
+
+}  // namespace torch_ext::fc_softmax::hopper

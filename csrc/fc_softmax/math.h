@@ -1,0 +1,128 @@
+// The loss's formulas for one row, shared by CPU and CUDA. A is float or double.
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+#include "core/kernel.h"
+
+namespace torch_ext::fc_softmax {
+
+// What the formulas need of the options. Zero turns each one off.
+struct Formula {
+  double label_smoothing = 0;
+  double z_loss = 0;
+  double softcap = 0;
+  double cosine_scale = 0;
+  double arc_margin = 0;
+  double cos_margin = 0;
+};
+
+// A running maximum starts here, not at -inf, so that a masked logit minus it is never NaN.
+template <class A>
+constexpr A kLowest = std::numeric_limits<A>::lowest();
+
+template <class A>
+constexpr A kMasked = -std::numeric_limits<A>::infinity();
+
+// A row's logits over some set of classes. The first three fields leave the target out.
+template <class A>
+struct RowStats {
+  A max = kLowest<A>;
+  A exp_sum = 0;    // of exp(logit - max)
+  A logit_sum = 0;  // of class weight * logit; only under label smoothing
+  A target = 0;     // the target's logit, or zero if it is in another set
+  A target_without_margin = 0;
+
+  TE_HOST_DEVICE void merge(const RowStats& other) {
+    const A larger = other.max > max ? other.max : max;
+    exp_sum = exp_sum * std::exp(max - larger) + other.exp_sum * std::exp(other.max - larger);
+    max = larger;
+    logit_sum += other.logit_sum;
+    target += other.target;
+    target_without_margin += other.target_without_margin;
+  }
+};
+constexpr int64_t kRowStatsFields = 5;
+
+// The gradient of a row's loss: `target` for the target's logit, and for any other class
+//   softmax * exp(logit - max) - smoothing * class weight.
+template <class A>
+struct RowGrad {
+  A max = -kLowest<A>;  // so that a blank row's exponentials vanish
+  A softmax = 0;
+  A smoothing = 0;
+  A target = 0;
+};
+constexpr int64_t kRowGradFields = 4;
+
+template <class A>
+struct RowLoss {
+  A loss;
+  RowGrad<A> grad;
+};
+
+// With smoothing e, class weights w and L = logsumexp(z), the loss is
+//   (1 - e) w_t (L - z_t) + e / C sum_j w_j (L - z_j) + z_loss w_t L^2.
+template <class A>
+TE_HOST_DEVICE RowLoss<A> row_loss(const Formula& formula, const RowStats<A>& stats,
+                                   A target_weight, A class_count, A weight_sum) {
+  const A max = stats.target > stats.max ? stats.target : stats.max;
+  const A others = stats.exp_sum * std::exp(stats.max - max);
+  const A own = std::exp(stats.target - max);
+  const A total = own + others;
+  // log1p, and `others / total` for 1 - p_t below, keep the digits of a confident row.
+  const A log_total = own == 1 ? std::log1p(others) : std::log(total);
+  const A logsumexp = max + log_total;
+
+  const A hard = A(1 - formula.label_smoothing) * target_weight;
+  const A smoothing = A(formula.label_smoothing) / class_count;
+  const A z_weight = A(formula.z_loss) * target_weight;
+  A loss = hard * (max - stats.target + log_total) + z_weight * logsumexp * logsumexp;
+  if (smoothing != 0) {
+    loss += smoothing * (weight_sum * logsumexp - stats.logit_sum - target_weight * stats.target);
+  }
+  const A soft = smoothing * weight_sum + 2 * z_weight * logsumexp;
+  return {loss,
+          {max, (hard + soft) / total, smoothing,
+           (soft * own - hard * others) / total - smoothing * target_weight}};
+}
+
+// As F.normalize.
+template <class A>
+TE_HOST_DEVICE A inverse_norm(A square_sum) {
+  const A norm = std::sqrt(square_sum);
+  return 1 / (norm < A(1e-12) ? A(1e-12) : norm);
+}
+
+template <class A>
+TE_HOST_DEVICE A softcap_slope(A capped_logit, A softcap) {
+  const A ratio = capped_logit / softcap;
+  return 1 - ratio * ratio;
+}
+
+template <class A>
+struct ValueAndSlope {
+  A value;
+  A slope;
+};
+
+// The target's logit, and its derivative by the cosine.
+template <class A>
+TE_HOST_DEVICE ValueAndSlope<A> margin_logit(const Formula& formula, A cosine, A sine) {
+  const A arc = A(formula.arc_margin);
+  const A arc_cos = std::cos(arc);
+  const A arc_sin = std::sin(arc);
+  A value = cosine - arc * arc_sin;
+  A slope = 1;
+  if (cosine > -arc_cos) {
+    value = cosine * arc_cos - sine * arc_sin;
+    // At the pole the angle has a kink, and zero is a subgradient of it.
+    const bool at_pole = sine < 16 * std::numeric_limits<A>::epsilon();
+    slope = arc_cos + (at_pole ? 0 : arc_sin * cosine / sine);
+  }
+  const A scale = A(formula.cosine_scale);
+  return {scale * (value - A(formula.cos_margin)), scale * slope};
+}
+
+}  // namespace torch_ext::fc_softmax

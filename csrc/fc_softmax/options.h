@@ -1,0 +1,72 @@
+#pragma once
+
+#include <c10/util/ArrayRef.h>
+
+#include <vector>
+
+#include "core/dtype.h"
+#include "fc_softmax/math.h"
+
+namespace torch_ext::fc_softmax {
+
+enum class LossReduction : uint8_t { None, Mean, Sum };
+
+// Everything about a call that is no tensor. Internal ops take it as two lists of numbers.
+struct Options {
+  Formula formula;
+  double sample_rate = 1;
+  double workspace_bytes = 0;
+  LossReduction reduction = LossReduction::None;
+  int64_t ignore_index = -100;
+  int64_t total_classes = 0;
+  int64_t best_count = 0;  // topk's k
+  ScalarType product_dtype = ScalarType::Float;
+  bool replicated_input = false;
+  bool verify_replicas = false;
+  bool static_rows = false;  // max_rows is set, so nothing may wait for the device
+  bool input_grad = false;   // on any rank
+  bool weight_grad = false;
+  bool bias_grad = false;
+
+  ScalarType accumulator_dtype() const {
+    return product_dtype == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
+  }
+
+  bool any_grad() const { return input_grad || weight_grad || bias_grad; }
+
+  std::vector<double> reals() const {
+    return std::apply([](auto... field) { return std::vector{field...}; }, real_fields(*this));
+  }
+
+  std::vector<int64_t> integers() const {
+    return std::apply([](auto... field) { return std::vector{static_cast<int64_t>(field)...}; },
+                      integer_fields(*this));
+  }
+
+  static Options unpack(c10::ArrayRef<double> reals, c10::ArrayRef<int64_t> integers) {
+    Options options;
+    const auto assign = [](auto fields, auto values) {
+      size_t next = 0;
+      std::apply([&]<class... T>(T&... field) { ((field = static_cast<T>(values.at(next++))), ...); },
+                 fields);
+    };
+    assign(real_fields(options), reals);
+    assign(integer_fields(options), integers);
+    return options;
+  }
+
+ private:
+  static constexpr auto real_fields = [](auto& self) {
+    auto& formula = self.formula;
+    return std::tie(formula.label_smoothing, formula.z_loss, formula.softcap, formula.cosine_scale,
+                    formula.arc_margin, formula.cos_margin, self.sample_rate, self.workspace_bytes);
+  };
+
+  static constexpr auto integer_fields = [](auto& self) {
+    return std::tie(self.reduction, self.ignore_index, self.total_classes, self.best_count,
+                    self.product_dtype, self.replicated_input, self.verify_replicas,
+                    self.static_rows, self.input_grad, self.weight_grad, self.bias_grad);
+  };
+};
+
+}  // namespace torch_ext::fc_softmax

@@ -1,0 +1,56 @@
+#include "fc_softmax/products.h"
+
+#include <ATen/Context.h>
+#include <ATen/native/CPUBlas.h>
+#include <ATen/ops/addmm_cpu_dispatch.h>
+#include <ATen/ops/from_blob.h>
+
+#include "core/dispatcher.h"
+#include "core/launch.h"
+
+namespace torch_ext::fc_softmax {
+namespace {
+
+// oneDNN's kernels, which run near the peak on both AMD and Intel.
+template <class Operand>
+void brgemm(const ProductShape& shape, const Operand* a, const Operand* b, float* c) {
+  at::native::cpublas::brgemm(shape.rows, shape.columns, shape.depth, shape.a_stride,
+                              shape.b_stride, shape.c_stride, shape.accumulate, a, b, c,
+                              /*is_vnni=*/sizeof(Operand) == 2);
+}
+
+}  // namespace
+
+void multiply(const ProductShape& shape, const float* a, const float* b, float* c) {
+  brgemm(shape, a, b, c);
+}
+
+void multiply(const ProductShape& shape, const c10::BFloat16* a, const c10::BFloat16* b, float* c) {
+  brgemm(shape, a, b, c);
+}
+
+void multiply(const ProductShape& shape, const double* a, const double* b, double* c) {
+  const auto view = [](const double* data, int64_t rows, int64_t columns, int64_t stride) {
+    return at::from_blob(const_cast<double*>(data), {rows, columns}, {stride, 1}, at::kDouble);
+  };
+  at::Tensor result = view(c, shape.rows, shape.columns, shape.c_stride);
+  at::cpu::addmm_(result, view(a, shape.rows, shape.depth, shape.a_stride),
+                  view(b, shape.depth, shape.columns, shape.b_stride), shape.accumulate ? 1 : 0);
+}
+
+void release_matrix_unit() {
+  at::native::cpublas::brgemm_release();
+}
+
+bool has_bfloat16_products() {
+#ifdef __x86_64__
+  static const bool supported = cpu_isa() == Isa::AVX512 && __builtin_cpu_supports("avx512bf16") &&
+                                at::hasMKLDNN() &&
+                                find_op<bool()>("mkldnn::_is_mkldnn_bf16_supported").call();
+  return supported && at::globalContext().userEnabledMkldnn();
+#else
+  return false;
+#endif
+}
+
+}  // namespace torch_ext::fc_softmax

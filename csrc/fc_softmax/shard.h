@@ -1,0 +1,36 @@
+// One rank's part of a call: its classes, and the rows prepared for the sweep over them.
+#pragma once
+
+#include "fc_softmax/ranks.h"
+#include "fc_softmax/row_kernels.h"
+#include "fc_softmax/sweep.h"
+
+namespace torch_ext::fc_softmax {
+
+using MaybeTensor = std::optional<at::Tensor>;
+
+// The size of the list that draw_sample() returns.
+c10::SymInt sample_capacity(const c10::SymInt& rows, int64_t classes, const Options& options);
+
+// Sorted local ids: the batch's classes in this shard, and others by their `noise`. Where fewer
+// than sample_capacity() are wanted, the list ends in ids past the shard.
+at::Tensor draw_sample(const at::Tensor& noise, const at::Tensor& targets, ClassRange classes,
+                       const Options& options);
+
+struct Shard {
+  // `sample` comes from draw_sample(), and is read only if the options ask for sampling.
+  Shard(const Group& group, const Options& options, const Batch& batch, const at::Tensor& weight,
+        const MaybeTensor& bias, const MaybeTensor& class_weight, const at::Tensor& sample,
+        const at::Tensor& kept);
+
+  bool has_work() const { return inputs.rows() > 0 && inputs.classes() > 0; }
+  RowKernel items(int64_t count) const { return {count, accumulator.dtype() == at::kDouble}; }
+
+  const Sweep& sweep;
+  at::TensorOptions accumulator;
+  SweepInputs inputs;
+  TargetPairs pairs{};
+  at::Tensor stats;  // [rows + 1], as CombineRanks reads them; the sweep has yet to add its part
+};
+
+}  // namespace torch_ext::fc_softmax

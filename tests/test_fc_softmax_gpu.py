@@ -1,0 +1,103 @@
+"""What only a real GPU shows: Hopper's kernels, streams, graphs and sizes past 2^31."""
+
+import pytest
+import torch
+
+import torch_ext as te
+from tests.conftest import needs_gpu
+from tests.fc_softmax_helpers import (
+    ARCFACE,
+    OPTIONS,
+    TOLERANCE,
+    assert_near,
+    evaluate,
+    evaluate_exactly,
+    make_problem,
+    relative_error,
+)
+
+pytestmark = needs_gpu
+
+
+@pytest.mark.parametrize("workspace_mib", [6, 2048])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["weighted", "arcface"])
+@pytest.mark.parametrize("features", [24, 64, 101, 128, 200, 384, 512, 520])
+def test_every_width(features, name, dtype, workspace_mib):
+    problem = make_problem(333, features, 20011, OPTIONS[name], dtype, "cuda")
+    problem |= {"reduction": "none", "workspace_mib": workspace_mib}
+    actual, expected = evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem)
+    assert_near(actual, expected, TOLERANCE[dtype])
+    # The targets' terms would hide an error in the other classes'.
+    others = ~torch.isin(torch.arange(20011, device="cuda"), problem["target"])
+    assert relative_error(actual["weight"][others], expected["weight"][others]) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("features", [128, 256])
+def test_more_row_blocks_than_multiprocessors(features):
+    problem = make_problem(40000, features, 700, OPTIONS["bias"], torch.bfloat16, "cuda")
+    assert_near(evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem), 2e-2)
+
+
+@pytest.mark.parametrize("shift", [-200.0, 200.0])
+@pytest.mark.parametrize("features", [128, 512])
+def test_some_rows_far_from_zero(features, shift):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("elsewhere such logits are rounded to bfloat16, as in eager PyTorch")
+    problem = make_problem(500, features, 3000, OPTIONS["bias"], torch.bfloat16, "cuda")
+    problem["weight"][:, 0] = 1
+    problem["input"][130:140, 0] = shift
+    assert_near(evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem), 1e-2)
+
+
+@pytest.mark.parametrize("features", [64, 256, 640])
+def test_side_stream_and_graph_replay(features):
+    problem = make_problem(70, features, 3000, ARCFACE, torch.bfloat16, "cuda")
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        evaluate(te.fc_softmax_loss, problem)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = evaluate(te.fc_softmax_loss, problem)
+    for name, value in make_problem(70, features, 3000, (), torch.bfloat16, "cuda").items():
+        problem[name].copy_(value)
+    graph.replay()
+    assert_near(captured, evaluate_exactly(problem), TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.parametrize(
+    ("rows", "features", "classes", "options"),
+    [
+        (2304, 256, 1_000_000, {}),
+        (2304, 64, 1_000_000, {"label_smoothing": 0.1}),
+        (16, 128, 17_000_000, ARCFACE),
+        (16, 512, 4_300_000, ARCFACE),
+    ],
+)
+def test_offsets_past_32_bits(rows, features, classes, options):
+    if torch.cuda.mem_get_info()[0] < 30 << 30:
+        pytest.skip("needs 30 GiB")
+    # Repeating a small layer only adds a constant to the loss and divides its softmax evenly.
+    small = make_problem(rows, features, 1000, options, torch.bfloat16, "cuda")
+    small["target"] = torch.arange(rows, device="cuda") % 500
+    weight = small["weight"].repeat(classes // 1000, 1)
+    problem = {**small, "weight": weight, "workspace_mib": 8192, "reduction": "sum"}
+    at_start = evaluate(te.fc_softmax_loss, problem)
+    at_end = evaluate(te.fc_softmax_loss, {**problem, "target": small["target"] + classes - 1000})
+    assert relative_error(at_end["loss"], at_start["loss"].double()) < 1e-5
+    assert relative_error(at_end["input"], at_start["input"].double()) < 5e-3
+    for end, start in (slice(-1000, None), slice(1000)), (slice(-2000, -1000), slice(1000, 2000)):
+        assert at_start["weight"][start].any()
+        assert relative_error(at_end["weight"][end], at_start["weight"][start].double()) < 5e-3
+
+
+@pytest.mark.parametrize("features", [128, 512, 1024])
+def test_workspace_cap(features):
+    problem = make_problem(1024, features, 400_000, ARCFACE, torch.float32, "cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.autocast("cuda", torch.bfloat16):
+        result = evaluate(te.fc_softmax_loss, {**problem, "workspace_mib": 128})
+    extra = torch.cuda.max_memory_allocated() - before - result["weight"].nbytes
+    assert extra < (128 + 96) << 20  # cuBLAS takes 32 MiB per thread

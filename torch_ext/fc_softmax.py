@@ -1,0 +1,70 @@
+"""A fully connected layer and softmax cross-entropy as one op."""
+
+import torch
+from torch import Tensor
+
+
+def fc_softmax_loss(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    class_weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    cosine_scale: float | None = None,
+    arc_margin: float = 0.0,
+    cos_margin: float = 0.0,
+    workspace_mib: int = 2048,
+) -> Tensor:
+    """`F.cross_entropy(F.linear(input, weight, bias), target)`, without the full logits.
+
+    Args:
+        input: `[..., D]`.
+        weight: `[C, D]`, as in `nn.Linear`.
+        target: `[...]`, class ids of any integer dtype.
+        bias: `[C]`.
+        class_weight: `[C]`, `F.cross_entropy`'s `weight`.
+        reduction: "mean", "sum" or "none".
+        ignore_index: Rows with this target count for nothing.
+        label_smoothing: As in `F.cross_entropy`.
+        z_loss: Adds `z_loss * logsumexp ** 2` to each counted row, times its class weight.
+        softcap: Logits become `softcap * tanh(logits / softcap)`.
+        cosine_scale: Logits become `cosine_scale * cos(angle between row and class vector)`.
+        arc_margin: ArcFace's margin, which is added to the target's angle.
+        cos_margin: CosFace's margin, which is taken from the target's cosine.
+        workspace_mib: Cap on the memory that grows with rows x classes. Less is only slower.
+
+    Returns:
+        The loss in float32, or in float64 for float64 inputs.
+    """
+    if not torch.jit.is_scripting():
+        refuse_dtensors("fc_softmax_loss", input=input, weight=weight, target=target, bias=bias)
+    return torch.ops.torch_ext.fc_softmax_loss(
+        input,
+        weight,
+        target,
+        bias,
+        class_weight,
+        reduction,
+        ignore_index,
+        label_smoothing,
+        z_loss,
+        softcap,
+        cosine_scale,
+        arc_margin,
+        cos_margin,
+        float(workspace_mib),
+    )
+
+
+def refuse_dtensors(op: str, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "device_mesh"):
+            raise TypeError(
+                f"{op}: expected {name} to be a plain tensor, but got a DTensor. "
+                "te.DistributedFCSoftmax shards the classes by itself."
+            )

@@ -1,0 +1,261 @@
+"""The FC-softmax as a module whose classes are spread over ranks."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_ext import _groups
+from torch_ext.fc_softmax import refuse_dtensors
+
+# These hold collectives, which other ranks wait for even if this one has no use for the result.
+for _op in ("sharded_fc_softmax_loss", "sharded_fc_topk", "_fc_softmax_forward", "_fc_topk"):
+    torch.fx.node.has_side_effect(getattr(torch.ops.torch_ext, _op).default)
+
+
+class DistributedFCSoftmax(nn.Module):
+    """A classifier and its loss, of which each rank of a group holds a range of classes.
+
+    Every rank of the group makes each call, and backward, together. Class ids are global. A
+    backbone in DDP followed by this head trains as one process would on all ranks' rows.
+
+    Args:
+        in_features: The width of a row.
+        num_classes: The number of classes over all ranks.
+        bias: By default there is one, unless `cosine_scale` is set.
+        group: None for all ranks, a ProcessGroup, or a list of global ranks in shard order.
+            Without torch.distributed, this process holds all classes.
+        replicated_input: Every rank passes the same rows, as in tensor parallelism.
+        sample_rate: In training mode, the share of its classes that each rank uses (Partial FC).
+            The batch's own classes are always among them.
+        max_rows: A bound on each rank's rows, which gives static shapes and no host sync.
+        class_weight: This and the following are as in `fc_softmax_loss`.
+
+    Attributes:
+        weight: The vectors of classes `class_start` to `class_end`.
+        bias: Their biases, or None.
+    """
+
+    shard: Tensor
+    softcap: float | None
+    cosine_scale: float | None
+    max_rows: int | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        bias: bool | None = None,
+        group: _groups.GroupLike = None,
+        replicated_input: bool = False,
+        sample_rate: float = 1.0,
+        max_rows: int | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        class_weight: Tensor | None = None,
+        reduction: str = "mean",
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        cosine_scale: float | None = None,
+        arc_margin: float = 0.0,
+        cos_margin: float = 0.0,
+        workspace_mib: int = 2048,
+    ) -> None:
+        super().__init__()
+        bound = 1 if max_rows is None else max_rows
+        for name, size in ("in_features", in_features), ("num_classes", num_classes), ("max_rows", bound):
+            if size < 1:
+                raise ValueError(f"DistributedFCSoftmax: expected a positive {name}, but got {size}")
+        self.in_features = in_features
+        self.num_classes = num_classes
+        self.replicated_input = replicated_input
+        self.sample_rate = float(sample_rate)
+        self.max_rows = max_rows
+        self.reduction = reduction
+        self.ignore_index = ignore_index
+        self.label_smoothing = float(label_smoothing)
+        self.z_loss = float(z_loss)
+        self.softcap = None if softcap is None else float(softcap)
+        self.cosine_scale = None if cosine_scale is None else float(cosine_scale)
+        self.arc_margin = float(arc_margin)
+        self.cos_margin = float(cos_margin)
+        self.workspace_mib = workspace_mib
+        self._verify_replicas = replicated_input
+
+        self.group_name = _groups.group_name(group)
+        self.rank, self.group_size = 0, 1
+        if self.group_name:
+            members = _groups.process_group(self.group_name)
+            self.rank, self.group_size = members.rank(), members.size()
+        self.shard_size = math.ceil(num_classes / self.group_size)
+        self.class_start = min(self.rank * self.shard_size, num_classes)
+        self.class_end = min(self.class_start + self.shard_size, num_classes)
+
+        def parameter(*shape: int) -> nn.Parameter:
+            classes = self.class_end - self.class_start
+            return nn.Parameter(torch.empty(classes, *shape, device=device, dtype=dtype))
+
+        self.weight = parameter(in_features)
+        has_bias = cosine_scale is None if bias is None else bias
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", parameter() if has_bias else None)
+        self.class_weight: Tensor | None
+        if class_weight is not None:
+            class_weight = class_weight.detach().to(self.weight.device)
+        self.register_buffer("class_weight", class_weight, persistent=False)
+        # Whatever overwrites the shard with another rank's overwrites this too, and the op notices.
+        record = torch.empty(3, dtype=torch.int64, device=device)
+        self.register_buffer("shard", record, persistent=False)
+        self.reset_parameters()
+        self._check_options()
+
+    def reset_parameters(self) -> None:
+        """Draws the shard as `nn.Linear` would, from a random stream of its own."""
+        if self.weight.is_meta:
+            return
+        generator = None
+        if self.group_size > 1:
+            seed = int(torch.randint(2**31, (), device="cpu")) + self.rank
+            generator = torch.Generator(self.weight.device).manual_seed(seed)
+        bound = 1 / math.sqrt(self.in_features)
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound, generator=generator)
+        self.shard.copy_(torch.tensor([self.class_start, self.class_end, self.num_classes]))
+
+    def forward(self, input: Tensor, target: Tensor, reduction: str | None = None) -> Tensor:
+        """The loss. "mean" and "sum" cover all ranks' rows, and "none" gives this rank's."""
+        return self.loss_and_correct(input, target, reduction)[0]
+
+    @torch.jit.export
+    def loss_and_correct(
+        self, input: Tensor, target: Tensor, reduction: str | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The loss, and for each row whether its target, without margin, beats all other classes."""
+        if not torch.jit.is_scripting():
+            return self._run(self._loss, input, target, reduction)
+        else:
+            return self._loss(input, target, reduction)
+
+    @torch.jit.export
+    def topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The log-probabilities and ids of each row's `k` best classes: no margin, no gradient."""
+        if not torch.jit.is_scripting():
+            return self._run(self._topk, input, k)
+        else:
+            return self._topk(input, k)
+
+    def to_linear(self) -> nn.Linear:
+        """The whole layer, gathered on every rank. Its vectors are not normalised."""
+        has_bias = self.bias is not None
+        linear = nn.Linear(self.in_features, self.num_classes, has_bias, device="meta")
+        for name, shard in self.named_parameters():
+            padding = [0, 0] * (shard.dim() - 1) + [0, self.shard_size - len(shard)]
+            padded = nn.functional.pad(shard.detach(), padding)
+            whole = torch.ops.torch_ext.all_gather(padded, self.group_name)
+            setattr(linear, name, nn.Parameter(whole[: self.num_classes]))
+        return linear
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, num_classes={self.num_classes}, "
+            f"bias={self.bias is not None}, classes=[{self.class_start}, {self.class_end})"
+        )
+
+    def _run(self, method: Callable[..., tuple[Tensor, Tensor]], *args: Any) -> tuple[Tensor, Tensor]:
+        refuse_dtensors("DistributedFCSoftmax", input=args[0], weight=self.weight, bias=self.bias)
+        if torch.compiler.is_compiling() and self.group_size > 1 and self.max_rows is None:
+            if torch.compiler.is_exporting():
+                raise RuntimeError("DistributedFCSoftmax: on several ranks, export needs max_rows")
+            # The shapes depend on the other ranks' rows.
+            return torch.compiler.disable(method)(*args)
+        return method(*args)
+
+    def _is_first_call(self) -> bool:
+        first = self._verify_replicas
+        if first and not torch.jit.is_scripting() and self._cannot_wait():
+            return False
+        if first:
+            self._verify_replicas = False
+        return first
+
+    @torch.jit.unused
+    def _cannot_wait(self) -> bool:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return True
+        return self.weight.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def _loss(self, input: Tensor, target: Tensor, reduction: str | None) -> tuple[Tensor, Tensor]:
+        return torch.ops.torch_ext.sharded_fc_softmax_loss(
+            input,
+            self.weight,
+            target,
+            self.bias,
+            self.class_weight,
+            self.reduction if reduction is None else reduction,
+            self.ignore_index,
+            self.label_smoothing,
+            self.z_loss,
+            self.softcap,
+            self.cosine_scale,
+            self.arc_margin,
+            self.cos_margin,
+            float(self.workspace_mib),
+            self.shard,
+            self.num_classes,
+            self.group_name,
+            self.replicated_input,
+            self._is_first_call(),
+            self.max_rows,
+            self.sample_rate if self.training else 1.0,
+        )
+
+    def _topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return torch.ops.torch_ext.sharded_fc_topk(
+            input,
+            self.weight,
+            k,
+            self.bias,
+            self.softcap,
+            self.cosine_scale,
+            float(self.workspace_mib),
+            self.shard,
+            self.num_classes,
+            self.group_name,
+            self.replicated_input,
+            self._is_first_call(),
+            self.max_rows,
+        )
+
+    def _check_options(self) -> None:
+        """Lets the op judge the options now, on an empty batch of a one-class layer."""
+        if self.class_weight is not None and self.class_weight.shape != (self.num_classes,):
+            raise ValueError(
+                f"DistributedFCSoftmax: expected class_weight of shape [{self.num_classes}], "
+                f"but got {list(self.class_weight.shape)}"
+            )
+        if not 0 < self.sample_rate <= 1:
+            raise ValueError(
+                f"DistributedFCSoftmax: expected sample_rate in (0, 1], but got {self.sample_rate}"
+            )
+        weight = torch.empty(1, 1, device="meta")
+        torch.ops.torch_ext.fc_softmax_loss(
+            weight[:0],
+            weight,
+            weight.new_empty(0, dtype=torch.int64),
+            None if self.bias is None else weight[0],
+            None,
+            self.reduction,
+            self.ignore_index,
+            self.label_smoothing,
+            self.z_loss,
+            self.softcap,
+            self.cosine_scale,
+            self.arc_margin,
+            self.cos_margin,
+            self.workspace_mib,
+        )
