@@ -125,11 +125,9 @@ void start(const SweepClasses& args, const CudaContext& context) {
   stream.splits = args.splits;
   stream.block_flags = args.block_flags;
   if (args.partial_sums != nullptr) {
-    const bool half = args.rows.dtype == ScalarType::Half;
-    const float lift = half ? std::floor(15 - std::log2(logits.scale * kLog2E)) : 0;
     return dispatch_shape<1, 2>(args.rows, [&](auto type, auto panels) {
       constexpr int kPanels = decltype(panels)::value;
-      start_pipeline<SumRing<kPanels>>(sum_classes<decltype(type), kPanels>, context, stream, args, lift);
+      start_pipeline<SumRing<kPanels>>(sum_classes<decltype(type), kPanels>, context, stream, args);
     });
   }
   CUtensorMap out{};

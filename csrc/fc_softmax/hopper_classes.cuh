@@ -35,8 +35,7 @@ struct RunningSoftmax {
     return load_shared(consumer.ring.factors() + 64 * j + 16 * Consumer::quad_lane());
   }
 
-  // Turns the tile's dot products into 2^(logit - max + lift), times the class's scale if kScaled.
-  template <bool kScaled>
+  // Turns the tile's dot products into 2^(logit - max + lift).
   TE_PTX void advance(int index, float lift) {
     float(&tile)[kEntries] = consumer.tile;
 #pragma unroll
@@ -70,19 +69,29 @@ struct RunningSoftmax {
       offset[half] = lift - updated;
     }
 #pragma unroll
-    for (int j = 0; j < kEntries / 4; ++j) {
-      const float4 pair = kScaled ? factors(j) : float4{1, 0, 1, 0};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float power = power_of_two(tile[4 * j + i] + offset[i / 2]);
-        added[i] += power;
-        tile[4 * j + i] = power * (i % 2 == 0 ? pair.x : pair.z);
-      }
+    for (int at = 0; at < kEntries; ++at) {
+      tile[at] = power_of_two(tile[at] + offset[at / 2 % 2]);
+      added[at % 4] += tile[at];
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       sum[half] = fmaf(sum[half], decay[half], added[2 * half] + added[2 * half + 1]);
     }
+  }
+
+  // Multiplies the tile by the classes' scales, but for the factor that common_scale() gives.
+  TE_PTX void apply_scales(const TileLogits& logits) {
+    if (logits.class_scale == nullptr) return;
+#pragma unroll
+    for (int j = 0; j < kEntries / 4; ++j) {
+      const float4 pair = factors(j);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) consumer.tile[4 * j + i] *= i % 2 == 0 ? pair.x : pair.z;
+    }
+  }
+
+  TE_PTX static float common_scale(const TileLogits& logits) {
+    return logits.class_scale == nullptr ? float(logits.scale) : 1 / kLog2E;
   }
 
   TE_PTX void store_stats(const SweepClasses& args, const Item& item, float lift) const {
@@ -107,24 +116,25 @@ struct RunningSoftmax {
 template <int kPanels>
 using SumRing = Ring<kPanels, 2, false>;
 
-// Statistics and sums. `lift` moves float16 weights to the top of their range.
+// Statistics and sums.
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kThreads, 1)
-    sum_classes(const __grid_constant__ Stream stream, const __grid_constant__ SweepClasses args,
-                float lift) {
+    sum_classes(const __grid_constant__ Stream stream, const __grid_constant__ SweepClasses args) {
+  // Moves float16 weights to the top of their range. Their classes have one scale.
+  constexpr float kLift = std::is_same_v<T, c10::Half> ? 15 : 0;
   using Worker = Consumer<T, SumRing<kPanels>>;
   run_pipeline<T, SumRing<kPanels>>(stream, [&](auto& consumer, const Item& item) {
     RunningSoftmax<Worker> softmax(consumer, args, item);
     float sums[Worker::kSums];
     consumer.sweep_and_sum(
-        item, sums, [&](int index) { softmax.template advance<true>(index, lift); },
+        item, sums, [&](int index) { softmax.advance(index, kLift); softmax.apply_scales(args.logits); },
         [&] {
           if (!__any_sync(kAllLanes, softmax.decay[0] != 1 || softmax.decay[1] != 1)) return;
 #pragma unroll
           for (int at = 0; at < Worker::kSums; ++at) sums[at] *= softmax.decay[at / 2 % 2];
         });
-    softmax.store_stats(args, item, lift);
-    const float unit = power_of_two(-lift) / kLog2E;
+    softmax.store_stats(args, item, kLift);
+    const float unit = power_of_two(-kLift) * softmax.common_scale(args.logits);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int64_t row = Worker::held_index(item, half);
@@ -179,11 +189,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int half = 0; half < 2; ++half) {
       const int64_t row = Worker::held_index(item, half);
       if (stores && row < args.logits.rows) scales[half] = args.row_scales[row];
-      scales[half] = {scales[half].reference * kLog2E, scales[half].factor / kLog2E};
+      scales[half] = {scales[half].reference * kLog2E, scales[half].factor * softmax.common_scale(args.logits)};
     }
     consumer.sweep(item, [&](int index) {
-      if (!stores) return softmax.template advance<false>(index, 0);
-      softmax.template advance<true>(index, 0);
+      softmax.advance(index, 0);
+      if (!stores) return;
+      softmax.apply_scales(args.logits);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float factor =

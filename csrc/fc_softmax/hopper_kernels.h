@@ -59,10 +59,13 @@ struct CheckReferences {
   int* block_flags;
 };
 
-// Holds classes and streams rows, for the gradients of weight and bias in one go.
+constexpr int kRowFactors = 3;
+
+// Holds classes and streams rows, for the gradients of weight and bias in one go. It writes the
+// former in pairs, of float32 or of the products' dtype.
 struct SweepRows : Operands {
   const RowGrad<float>* row_grads;
-  float* factors;  // scratch: four per padded row
+  float* factors;  // scratch: kRowFactors per padded row
   FinishClasses finish;
   float* grad_bias;
 };

@@ -138,10 +138,10 @@ struct Consumer {
     for (int half = 0; half < 2; ++half) {
       const int64_t index = held_index(item, half);
       const uint32_t* vector = stream.held + index * pairs + quad_lane();
+      const int present = index < stream.held_count ? pairs : 0;
 #pragma unroll
       for (int j = 0; j < 8 * kPanels; ++j) {
-        const bool inside = index < stream.held_count && 4 * j < pairs;
-        held[j / 2][2 * (j % 2) + half] = inside ? __ldg(vector + 4 * j) : 0;
+        held[j / 2][2 * (j % 2) + half] = 4 * j < present ? __ldg(vector + 4 * j) : 0;
       }
     }
   }

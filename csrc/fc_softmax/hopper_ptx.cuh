@@ -76,9 +76,10 @@ TE_PTX void store_fragment(uint32_t to, const uint32_t (&values)[4]) {
                : "memory");
 }
 
+// Volatile, or the assembler holds on to values that are read twice, and runs out of registers.
 TE_PTX float4 load_shared(uint32_t from) {
   float4 value;
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
                : "r"(from));
   return value;
@@ -123,7 +124,7 @@ TE_PTX void wait_for_products() {
 template <int kCount>
 TE_PTX void pin(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 // A matrix in shared memory with 128-byte swizzled rows. The next 64 columns are `panel` bytes on.

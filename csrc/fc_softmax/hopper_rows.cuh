@@ -5,7 +5,7 @@
 
 namespace torch_ext::fc_softmax::hopper {
 
-// Each row's negated maximum, its softmax factor, and the bits of its target's place in the slab.
+// Per tile: each row's negated maximum and softmax factor, then their targets' places in the slab.
 __global__ void pack_row_factors(SweepRows args) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const TileLogits& logits = args.logits;
@@ -13,8 +13,9 @@ __global__ void pack_row_factors(SweepRows args) {
   const RowGrad<float> grad = row < logits.rows ? args.row_grads[row] : RowGrad<float>{};
   const int64_t column = row < logits.rows ? logits.columns[row] - logits.slab.first : -1;
   const int target = column >= 0 && column < logits.slab.count ? column : -1;
-  reinterpret_cast<float4*>(args.factors)[row] = {-grad.max * kLog2E, grad.softmax,
-                                                  __int_as_float(target), 0};
+  float* tile = args.factors + row / kTile * kTile * kRowFactors;
+  reinterpret_cast<float2*>(tile)[row % kTile] = {-grad.max * kLog2E, grad.softmax};
+  tile[2 * kTile + row % kTile] = __int_as_float(target);
 }
 
 // As finish_classes, on the registers. `factor` comes first.
@@ -48,22 +49,17 @@ TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker:
             factor * (sums[4 * j + 2 * half + 1] - radial * held(j).y));
     }
   };
-  if (features % 2 == 0 && out.dtype == ScalarType::Float) {
+  if (out.dtype == ScalarType::Float) {
     auto* pairs = reinterpret_cast<float2*>(out.row<float>(row));
     each_pair([&](int feature, float low, float high) { pairs[feature / 2] = {low, high}; });
-  } else if (features % 2 == 0 && out.dtype == c10::CppTypeToScalarType<T>::value) {
+  } else {
     auto* pairs = reinterpret_cast<uint32_t*>(out.row<T>(row));
     each_pair([&](int feature, float low, float high) { pairs[feature / 2] = pack_pair<T>(low, high); });
-  } else {
-    each_pair([&](int feature, float low, float high) {
-      out.store(row, feature, low);
-      if (feature + 1 < features) out.store(row, feature + 1, high);
-    });
   }
 }
 
 template <int kPanels>
-using RowRing = Ring<kPanels, 4, false>;
+using RowRing = Ring<kPanels, kRowFactors, false>;
 
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -84,25 +80,44 @@ __global__ void __launch_bounds__(kThreads, 1)
       bias[half] = value(logits.bias, 0) * kLog2E;
     }
     float sums[Worker::kSums];
-    float totals[4] = {};
+    float totals[2] = {};
     const auto weigh = [&](int /*index*/) {
+      float(&tile)[kEntries] = consumer.tile;
+      const uint32_t factors = consumer.ring.factors();
 #pragma unroll
-      for (int column = 0; column < kEntries / 2; ++column) {
-        const int place = column / 2 * 8 + 2 * Worker::quad_lane() + column % 2;
-        const float4 row = load_shared(consumer.ring.factors() + 16 * place);
+      for (int j = 0; j < kEntries / 4; ++j) {
+        const float4 pair = load_shared(factors + 64 * j + 16 * Worker::quad_lane());
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          float& entry = consumer.tile[column / 2 * 4 + 2 * half + column % 2];
-          entry = row.y * power_of_two(fmaf(entry, scale[half], bias[half]) + row.x);
-          if (__float_as_int(row.z) == own[half]) entry = 0;
-          totals[2 * half + column % 2] += entry;
+        for (int i = 0; i < 4; ++i) {
+          const float logit = fmaf(tile[4 * j + i], scale[i / 2], bias[i / 2]);
+          tile[4 * j + i] = i % 2 == 0 ? pair.y * power_of_two(logit + pair.x)
+                                       : pair.w * power_of_two(logit + pair.z);
         }
       }
+      // Few tiles have a row whose target is among the warp's 16 classes.
+      const uint32_t targets = factors + kTile * sizeof(float2);
+      const float4 some = load_shared(targets + threadIdx.x % kWarpSize * sizeof(float4));
+      const auto is_near = [&](float bits) { return __float_as_int(bits) >> 4 == own[0] >> 4; };
+      if (__any_sync(kAllLanes, is_near(some.x) | is_near(some.y) | is_near(some.z) | is_near(some.w))) {
+#pragma unroll
+        for (int j = 0; j < kEntries / 4; ++j) {
+          const float4 four = load_shared(targets + 32 * j + Worker::quad_lane() / 2 * 16);
+          const bool upper = Worker::quad_lane() % 2 != 0;
+          const float bits[] = {upper ? four.z : four.x, upper ? four.w : four.y};
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (__float_as_int(bits[i % 2]) == own[i / 2]) tile[4 * j + i] = 0;
+          }
+        }
+      }
+      if (args.grad_bias == nullptr) return;
+#pragma unroll
+      for (int at = 0; at < kEntries; ++at) totals[at / 2 % 2] += tile[at];
     };
     consumer.sweep_and_sum(item, sums, weigh, [] {});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = quad_sum(totals[2 * half] + totals[2 * half + 1]);
+      const float total = quad_sum(totals[half]);
       if (args.grad_bias != nullptr && own[half] < logits.slab.count && Worker::quad_lane() == 0) {
         args.grad_bias[own[half]] = total;
       }

@@ -137,7 +137,7 @@ void add_kept_grads(Slabs& slabs, const Kept& kept, const at::Tensor& row_grads,
 
 void sweep_rows(Slabs& slabs, const at::Tensor& row_grads, const SweepGrads& grads) {
   const SweepInputs& inputs = slabs.inputs;
-  const at::Tensor factors = allocate({round_up(inputs.rows(), kTile), 4}, slabs.accumulator);
+  const at::Tensor factors = allocate({round_up(inputs.rows(), kTile), kRowFactors}, slabs.accumulator);
   for (const Slab slab : slabs.cut(slabs.all(), 0)) {
     const at::Tensor vectors = slabs.vectors(slab);
     launch_cuda(vectors.device(),
@@ -186,7 +186,12 @@ void forward(Slabs& slabs, const at::Tensor& stats) {
 void backward(Slabs& slabs, const at::Tensor& row_grads, const SweepGrads& grads) {
   const SweepInputs& inputs = slabs.inputs;
   const Kept kept(slabs);
-  if (inputs.features() <= kMaxFusedFeatures && (kept.sums.defined() || !grads.operand.defined())) {
+  const bool writes_pairs =
+      !grads.weight.defined() ||
+      (inputs.features() % 2 == 0 && (grads.weight.scalar_type() == at::kFloat ||
+                                      grads.weight.scalar_type() == inputs.options.product_dtype));
+  if (inputs.features() <= kMaxFusedFeatures && writes_pairs &&
+      (kept.sums.defined() || !grads.operand.defined())) {
     if (grads.weight.defined() || grads.bias.defined()) sweep_rows(slabs, row_grads, grads);
     if (grads.operand.defined()) grads.operand.copy_(kept.sums).mul_(kept.row_factors(row_grads));
     return;

@@ -5,6 +5,9 @@
 
 namespace torch_ext::fc_softmax {
 
+// Rows of the operand are padded to a multiple of this, which keeps a GPU's products aligned.
+constexpr int64_t kFeatureStep = 8;
+
 // A matrix of any floating dtype and strides. Null data means that it is absent.
 struct Matrix {
   void* data = nullptr;

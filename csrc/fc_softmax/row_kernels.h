@@ -101,7 +101,7 @@ struct PrepareRows : RowKernel {
   TE_ROW_FUNCTION void run(int64_t row) const {
     const int64_t column = find_column<Lanes>(targets[row]);
     const auto pair = pairs.measure<A, Lanes>(row, column);
-    Lanes::each(operand.row_stride, [&](int64_t i) {
+    Lanes::each(round_up(pairs.features, kFeatureStep), [&](int64_t i) {
       const bool blank = column == kIgnored || i >= pairs.features;
       operand.store(row, i, blank ? 0 : pairs.input.load<A>(row, i) * pair.input_scale);
     });

@@ -9,9 +9,6 @@
 
 namespace torch_ext::fc_softmax {
 
-// Rows of the operand are padded to a multiple of this, which keeps a GPU's products aligned.
-constexpr int64_t kFeatureStep = 8;
-
 inline void* data_or_null(const at::Tensor& tensor) {
   return tensor.defined() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr;
 }

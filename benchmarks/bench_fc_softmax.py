@@ -1,0 +1,188 @@
+"""The loss's forward and backward, beside its peers and three bare matrix products."""
+
+import functools
+import importlib.util
+import sys
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+import torch_ext as te
+from benchmarks.memory import peak_bytes
+from benchmarks.timing import Step, median_seconds, print_header, print_row, seconds_per_call
+from tests.reference import fc_softmax as reference
+
+LOSSES = {
+    "plain": {},
+    "peaked": {},  # plain, on a trained layer
+    "arcface": {"cosine_scale": 64.0, "arc_margin": 0.5},
+}
+# The tensors' dtype, and autocast's.
+PRECISIONS = {
+    "float32": (torch.float32, None),
+    "bfloat16": (torch.bfloat16, None),
+    "autocast": (torch.float32, torch.bfloat16),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    rows: int
+    features: int
+    classes: int
+    loss: str = "plain"
+    precision: str = "float32"
+    workspace_mib: int = 2048
+
+
+DESIGN_SHAPES = [(1024, 64, 100_000), (512, 128, 200_000), (256, 512, 100_000), (2048, 768, 32_000)]
+CPU_CASES = [
+    Case(64, 64, 1000),
+    *(Case(*shape) for shape in DESIGN_SHAPES),
+    Case(200, 96, 1_000_000),
+    Case(4096, 128, 30_011),
+    Case(333, 515, 70_001),
+    Case(512, 128, 200_000, "peaked"),
+    Case(512, 128, 200_000, "arcface"),
+    Case(256, 512, 100_000, "arcface"),
+    Case(512, 128, 200_000, precision="bfloat16"),
+    Case(512, 128, 200_000, precision="autocast"),
+    Case(256, 512, 100_000, precision="bfloat16"),
+    *(Case(*shape, workspace_mib=32) for shape in DESIGN_SHAPES),
+    Case(1024, 32, 400_000, workspace_mib=32),
+]
+GPU_CASES = [
+    Case(rows, features, classes, loss, precision, workspace_mib)
+    for precision in ("bfloat16", "autocast")
+    for rows, features, classes, loss, workspace_mib in [
+        (1024, 128, 1_000_000, "arcface", 2048),
+        (4096, 128, 1_000_000, "arcface", 2048),
+        (1024, 512, 1_000_000, "arcface", 2048),
+        (4096, 512, 1_000_000, "arcface", 2048),
+        (4096, 512, 1_000_000, "arcface", 10240),
+        (1024, 128, 1_000_000, "plain", 2048),
+        (4096, 64, 1_000_000, "plain", 2048),
+        (3000, 256, 300_007, "plain", 2048),
+        (8192, 4096, 128_256, "plain", 8192),
+    ]
+]
+
+
+def make_tensors(case: Case, device: str) -> tuple[torch.Tensor, ...]:
+    weight = torch.randn(case.classes, case.features, device=device) / case.features**0.5
+    target = torch.randint(case.classes, (case.rows,), device=device)
+    input = torch.randn(case.rows, case.features, device=device)
+    if case.loss == "peaked":
+        input = 100 * weight[target]  # most probabilities are denormal or zero
+    dtype = PRECISIONS[case.precision][0]
+    return input.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_(), target
+
+
+def chunked_peers(case: Case) -> dict:
+    if case.loss == "arcface" or not hasattr(F, "linear_cross_entropy"):
+        return {}
+    options = torch.nn.LinearCrossEntropyOptions
+    return {
+        f"chunked by {size}": functools.partial(
+            F.linear_cross_entropy, options=options(batch_chunk_size=size, chunking_method=None)
+        )
+        for size in (32, 64, 128, 256, 512, 1024, 4096)
+        if case.rows // 64 < size < 2 * case.rows
+    }
+
+
+def gpu_library_peers(case: Case, device: str) -> dict:
+    """Those that are installed. None of them has a margin."""
+    peers = {}
+    if device != "cuda" or case.loss == "arcface":
+        return peers
+    if importlib.util.find_spec("liger_kernel"):
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+        peers["Liger"] = liger_fused_linear_cross_entropy
+    if importlib.util.find_spec("cut_cross_entropy"):
+        from cut_cross_entropy import linear_cross_entropy
+
+        # Its default drops small probabilities from the gradient, which is another function.
+        peers["CCE"] = lambda input, weight, target: linear_cross_entropy(
+            input.bfloat16(), weight.bfloat16(), target, filter_eps=None
+        )
+    return peers
+
+
+def make_steps(case: Case, device: str) -> dict[str, Step]:
+    input, weight, target = make_tensors(case, device)
+    options = LOSSES[case.loss]
+    autocast = PRECISIONS[case.precision][1]
+
+    def step(loss_function):
+        with torch.autocast(device, autocast, enabled=autocast is not None):
+            loss = loss_function(input, weight, target)
+        return torch.autograd.grad(loss, (input, weight))
+
+    torch.compiler.reset()
+    eager = functools.partial(reference.fc_softmax_loss, **options)
+    functions = {
+        "ours": functools.partial(te.fc_softmax_loss, **options, workspace_mib=case.workspace_mib),
+        "eager": eager,
+        "compiled": torch.compile(eager, dynamic=False),
+        **gpu_library_peers(case, device),
+    }
+    steps = {name: functools.partial(step, function) for name, function in functions.items()}
+    chunked = {name: functools.partial(step, peer) for name, peer in chunked_peers(case).items()}
+    if chunked:
+        calls = 20 if case.rows * case.classes < 1e6 else 1
+        best = min(chunked, key=lambda name: seconds_per_call(chunked[name], device, calls))
+        steps[best] = chunked[best]
+    return steps
+
+
+def make_floor(case: Case, device: str) -> tuple[Step, float]:
+    """A product at torch.mm's best rate, and how many of it make three of the case's size."""
+    dtype, autocast = PRECISIONS[case.precision]
+    side = 8192 if device == "cuda" else 2048
+    a, b, out = torch.randn(3, side, side, device=device).to(autocast or dtype)
+    # A GPU slows down as it heats up, so its floor has to run as long as the case does.
+    count = 3 * case.rows * case.features * case.classes / side**3
+    repeats = max(1, round(count)) if device == "cuda" else 1
+    return lambda: [torch.mm(a, b.T, out=out) for _ in range(repeats)], count / repeats
+
+
+def measure(case: Case, device: str) -> list[object]:
+    steps = make_steps(case, device)
+    floor_step, floor_count = make_floor(case, device)
+    seconds = median_seconds({**steps, "floor": floor_step}, device)
+    ours, floor = seconds.pop("ours"), seconds.pop("floor") * floor_count
+    fastest = min(seconds, key=seconds.__getitem__)
+    gradients = sum(grad.nbytes for grad in steps["ours"]())
+    memory = [max(peak_bytes(steps[name], device) - gradients, 0) >> 20 for name in ("ours", fastest)]
+    return [
+        f"{case.rows}, {case.features}, {case.classes:,}",
+        f"{case.loss}, {case.precision}"
+        + (f", {case.workspace_mib} MiB" if case.workspace_mib != 2048 else ""),
+        ours * 1e3,
+        ", ".join(f"{name} {time / ours:.2f}" for name, time in seconds.items()),
+        seconds[fastest] / ours,
+        ours / floor,
+        *memory,
+    ]
+
+
+def run_cases(cases: list[Case], device: str) -> None:
+    print_header(
+        "FC-softmax, forward and backward. Memory is beyond inputs and gradients.",
+        ["N, D, C", "case", "ms", "peers / ours", "speed-up", "ours / floor", "MiB", "peer's MiB"],
+    )
+    for case in cases:
+        print_row(measure(case, device))
+
+
+def run(device: str, quick: bool) -> None:
+    cases = GPU_CASES if device == "cuda" else CPU_CASES
+    run_cases(cases[:2] if quick else cases, device)
+
+
+if __name__ == "__main__":  # for cases of one's own, such as 512,128,200000,arcface,autocast
+    fields = [[int(f) if f.isdigit() else f for f in text.split(",")] for text in sys.argv[1:]]
+    run_cases([Case(*values) for values in fields], "cuda" if torch.cuda.is_available() else "cpu")
