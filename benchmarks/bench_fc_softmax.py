@@ -156,7 +156,9 @@ def measure(case: Case, device: str) -> list[object]:
     ours, floor = seconds.pop("ours"), seconds.pop("floor") * floor_count
     fastest = min(seconds, key=seconds.__getitem__)
     gradients = sum(grad.nbytes for grad in steps["ours"]())
-    memory = [max(peak_bytes(steps[name], device) - gradients, 0) >> 20 for name in ("ours", fastest)]
+    memory = [
+        max(peak_bytes(steps[name], device) - gradients, 0) >> 20 for name in ("ours", fastest)
+    ]
     return [
         f"{case.rows}, {case.features}, {case.classes:,}",
         f"{case.loss}, {case.precision}"

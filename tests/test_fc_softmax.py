@@ -75,7 +75,9 @@ def restride(tensor, layout):
 
 @given(st.data())
 def test_shapes_strides_and_dtypes(device, data):
-    rows, features, classes = (data.draw(st.integers(*span)) for span in [(1, 150), (8, 200), (5, 400)])
+    rows, features, classes = (
+        data.draw(st.integers(*span)) for span in [(1, 150), (8, 200), (5, 400)]
+    )
     dtype = data.draw(st.sampled_from(list(TOLERANCE)))
     options = OPTIONS[data.draw(st.sampled_from(list(OPTIONS)))]
     torch.manual_seed(data.draw(st.integers(0, 1000)))
@@ -206,7 +208,9 @@ def test_margin_is_finite_at_the_poles(device, dtype, length):
     problem = make_problem(4, 16, 30, ARCFACE, dtype, device)
     problem["input"] = length * problem["weight"][problem["target"]]
     actual = evaluate(te.fc_softmax_loss, problem)
-    assert actual["loss"].item() == pytest.approx(evaluate_exactly(problem)["loss"].item(), 0.02, 1e-3)
+    assert actual["loss"].item() == pytest.approx(
+        evaluate_exactly(problem)["loss"].item(), 0.02, 1e-3
+    )
     assert actual["weight"].abs().max() < 64
     assert length == 0 or actual["input"].abs().max() < 64
 
@@ -268,7 +272,9 @@ def test_float16_loss_sum_does_not_overflow(device):
 def test_float16_gradients_stay_in_range(device, features, scale):
     problem = make_problem(40, features, 5000, device=device)
     problem["target"].clamp_(max=9)
-    actual = evaluate(under_autocast(te.fc_softmax_loss, device, torch.float16), problem, scale=scale)
+    actual = evaluate(
+        under_autocast(te.fc_softmax_loss, device, torch.float16), problem, scale=scale
+    )
     expected = evaluate_exactly(problem, scale=scale)
     # No row's target is among these classes, so their gradient consists of tiny probabilities.
     assert relative_error(actual["weight"][10:], expected["weight"][10:]) < 3e-3

@@ -6,18 +6,18 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from torch_ext._channel_shuffle import ChannelShuffle, channel_shuffle
+from torch_ext._fc_softmax import fc_softmax_loss
+from torch_ext._head import DistributedFCSoftmax
 from torch_ext._library import cmake_prefix_path, library_path
 from torch_ext._minmax import maximum, maximum_grad, minimum, minimum_grad
-from torch_ext.fc_softmax import fc_softmax_loss
-from torch_ext.head import DistributedFCSoftmax
 
 __version__ = "0.1.0"
 __all__ = [
-    "DistributedFCSoftmax",
-    "fc_softmax_loss",
     "ChannelShuffle",
+    "DistributedFCSoftmax",
     "channel_shuffle",
     "cmake_prefix_path",
+    "fc_softmax_loss",
     "library_path",
     "maximum",
     "maximum_grad",

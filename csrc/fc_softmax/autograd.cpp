@@ -55,11 +55,10 @@ struct FCSoftmaxLoss : torch::autograd::Function<FCSoftmaxLoss> {
     options.weight_grad &= context->needs_input_grad(kWeight);
     options.bias_grad = options.bias_grad && context->needs_input_grad(kBias);
 
-    const variable_list computed =
-        op.call(grads[kLoss], saved[kInput], saved[kWeight], if_defined(saved[kBias]),
-                saved[kTarget], if_defined(saved[kClassWeight]),
-                at::TensorList(saved).slice(kFromForward), group, options.reals(),
-                options.integers());
+    const variable_list computed = op.call(
+        grads[kLoss], saved[kInput], saved[kWeight], if_defined(saved[kBias]), saved[kTarget],
+        if_defined(saved[kClassWeight]), at::TensorList(saved).slice(kFromForward), group,
+        options.reals(), options.integers());
     if (options.input_grad) result[kInput] = computed[kInput];
     if (options.weight_grad) result[kWeight] = computed[kWeight];
     if (options.bias_grad) result[kBias] = computed[kBias];

@@ -85,8 +85,8 @@ class BackwardWorker {
   const Operand* transpose_weights() {
     const int64_t size = sweep_.features * kTileClasses;
     if (tile_.count < kTileClasses) std::fill_n(transposed_.get(), size, A(0));
-    transpose(tile_.vectors(), tile_.vector_stride(), transposed_.get(), kTileClasses,
-                           tile_.count, sweep_.features);
+    transpose(tile_.vectors(), tile_.vector_stride(), transposed_.get(), kTileClasses, tile_.count,
+              sweep_.features);
     return Products::left(transposed_.get(), size, narrowed_.get());
   }
 

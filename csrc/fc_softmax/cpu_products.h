@@ -46,7 +46,8 @@ struct Bfloat16Products {
     return scratch;
   }
 
-  // [depth, kBlockRows] becomes [depth / 2, kBlockRows, 2], as the dot-product instructions read it.
+  // [depth, kBlockRows] becomes [depth / 2, kBlockRows, 2], as the dot-product instructions read
+  // it.
   __attribute__((target("avx512bf16"))) static const Operand* right(const float* values,
                                                                     int64_t depth,
                                                                     Operand* scratch) {

@@ -265,7 +265,9 @@ class Tile {
   // Overwrites the entries of the block that belong to a row's own target.
   void fill_targets(int64_t block, A* values, A filler) const {
     const int64_t* columns = layout_.columns.data() + block * kBlockRows;
-    const auto is_here = [&](int64_t lane) { return uint64_t(columns[lane] - first) < uint64_t(count); };
+    const auto is_here = [&](int64_t lane) {
+      return uint64_t(columns[lane] - first) < uint64_t(count);
+    };
     int64_t hits = 0;
     for (int64_t lane = 0; lane < kBlockRows; ++lane) hits += is_here(lane);
     for (int64_t lane = 0; hits > 0 && lane < kBlockRows; ++lane) {

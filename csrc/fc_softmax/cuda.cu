@@ -148,7 +148,9 @@ __global__ void __launch_bounds__(kStatsThreads) tile_stats(TileStats args) {
   for (int r = 0; r < kStatsRows; ++r) {
     const RowStats<A> merged = merge_across_warp(stats[r]);
     if (lane < 3) {
-      by_warp[r][warp][lane] = lane == 0 ? merged.max : lane == 1 ? merged.exp_sum : merged.logit_sum;
+      by_warp[r][warp][lane] = lane == 0   ? merged.max
+                               : lane == 1 ? merged.exp_sum
+                                           : merged.logit_sum;
     }
   }
   __syncthreads();

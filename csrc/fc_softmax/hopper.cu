@@ -1,4 +1,5 @@
-// Launches Hopper's kernels. They need a real GPU: compiled as C++, they report that they are absent.
+// Launches Hopper's kernels. They need a real GPU: compiled as C++, they report that they are
+// absent.
 #include "core/cuda_helpers.h"
 #include "fc_softmax/hopper_kernels.h"
 
@@ -74,7 +75,8 @@ CUtensorMap map_boxes(const Matrix& matrix, int64_t rows, int64_t columns, uint3
   CUtensorMap map;
   if (encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data, sizes, &stride, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     throw std::runtime_error("torch_ext: the driver refused a tensor map");
   }
   return map;
@@ -99,7 +101,8 @@ Stream make_stream(const Operands& operands, bool streams_classes, const float* 
 template <class Ring, class Kernel, class... Args>
 void start_pipeline(Kernel kernel, const CudaContext& context, const Stream& stream,
                     const Args&... args) {
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Ring::kBytes));
+  check_cuda(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Ring::kBytes));
   const int64_t items = ceil_div(stream.held_count, kTile) * stream.splits;
   kernel<<<std::min<int64_t>(items, context.multiprocessors), kThreads, Ring::kBytes,
            context.stream>>>(stream, args...);
@@ -134,7 +137,8 @@ void start(const SweepClasses& args, const CudaContext& context) {
   if (logits.tile.data != nullptr) out = map_boxes(logits.tile, logits.rows, logits.slab.count, 16);
   dispatch_shape<2, 4, 6, 8>(args.rows, [&](auto type, auto panels) {
     constexpr int kPanels = decltype(panels)::value;
-    start_pipeline<StoreRing<kPanels>>(store_classes<decltype(type), kPanels>, context, stream, args, out);
+    start_pipeline<StoreRing<kPanels>>(store_classes<decltype(type), kPanels>, context, stream,
+                                       args, out);
   });
 }
 

@@ -37,7 +37,7 @@ struct RunningSoftmax {
 
   // Turns the tile's dot products into 2^(logit - max + lift).
   TE_PTX void advance(int index, float lift) {
-    float(&tile)[kEntries] = consumer.tile;
+    float (&tile)[kEntries] = consumer.tile;
 #pragma unroll
     for (int j = 0; j < kEntries / 4; ++j) {
       const float4 pair = factors(j);
@@ -127,7 +127,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     RunningSoftmax<Worker> softmax(consumer, args, item);
     float sums[Worker::kSums];
     consumer.sweep_and_sum(
-        item, sums, [&](int index) { softmax.advance(index, kLift); softmax.apply_scales(args.logits); },
+        item, sums,
+        [&](int index) {
+          softmax.advance(index, kLift);
+          softmax.apply_scales(args.logits);
+        },
         [&] {
           if (!__any_sync(kAllLanes, softmax.decay[0] != 1 || softmax.decay[1] != 1)) return;
 #pragma unroll
@@ -155,9 +159,11 @@ using StoreRing = Ring<kPanels, 2, true>;
 
 // Sends a warp's 16 rows of the tile to global memory, as two swizzled boxes.
 template <class Worker>
-TE_PTX void store_tile(const Worker& consumer, const CUtensorMap& out, const Item& item, int index) {
+TE_PTX void store_tile(const Worker& consumer, const CUtensorMap& out, const Item& item,
+                       int index) {
   const int lane = threadIdx.x % kWarpSize;
-  const uint32_t staging = consumer.ring.base + consumer.ring.kStagingAt + Worker::warp() * kStagingBytes;
+  const uint32_t staging =
+      consumer.ring.base + consumer.ring.kStagingAt + Worker::warp() * kStagingBytes;
   wait_until_stores_are_read();
   __syncwarp();
 #pragma unroll
@@ -165,7 +171,8 @@ TE_PTX void store_tile(const Worker& consumer, const CUtensorMap& out, const Ite
     uint32_t fragment[4];
     consumer.pack(step, fragment);
     const int piece = (2 * (step % 4) + lane / 16) ^ (lane % 8);
-    store_fragment(staging + step / 4 * (kStagingBytes / 2) + lane % 16 * 128 + piece * 16, fragment);
+    store_fragment(staging + step / 4 * (kStagingBytes / 2) + lane % 16 * 128 + piece * 16,
+                   fragment);
   }
   fence_for_copies();
   __syncwarp();
@@ -189,7 +196,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int half = 0; half < 2; ++half) {
       const int64_t row = Worker::held_index(item, half);
       if (stores && row < args.logits.rows) scales[half] = args.row_scales[row];
-      scales[half] = {scales[half].reference * kLog2E, scales[half].factor * softmax.common_scale(args.logits)};
+      scales[half] = {scales[half].reference * kLog2E,
+                      scales[half].factor * softmax.common_scale(args.logits)};
     }
     consumer.sweep(item, [&](int index) {
       softmax.advance(index, 0);
@@ -200,7 +208,8 @@ __global__ void __launch_bounds__(kThreads, 1)
         const float factor =
             scales[half].factor * power_of_two(softmax.max[half] - scales[half].reference);
 #pragma unroll
-        for (int j = 0; j < kEntries / 2; ++j) consumer.tile[j / 2 * 4 + 2 * half + j % 2] *= factor;
+        for (int j = 0; j < kEntries / 2; ++j)
+          consumer.tile[j / 2 * 4 + 2 * half + j % 2] *= factor;
       }
       store_tile(consumer, out, item, index);
     });

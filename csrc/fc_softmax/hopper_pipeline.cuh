@@ -204,8 +204,8 @@ struct Consumer {
       begin_products();
 #pragma unroll
       for (int step = 0; step < kEntries / 8; ++step) {
-        multiply<T, true>(sums, weights[step], describe(ring.panel(slot) + 2048 * step, kPanelBytes),
-                          true);
+        multiply<T, true>(sums, weights[step],
+                          describe(ring.panel(slot) + 2048 * step, kPanelBytes), true);
       }
       commit_products();
     };
@@ -279,7 +279,8 @@ template <class T, class Ring, class Work>
 TE_PTX void run_pipeline(const Stream& stream, const Work& work) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ char shared[];
-  const Ring ring{static_cast<uint32_t>(round_up(__cvta_generic_to_shared(shared), Ring::kAlignment))};
+  const Ring ring{
+      static_cast<uint32_t>(round_up(__cvta_generic_to_shared(shared), Ring::kAlignment))};
   if (threadIdx.x < Ring::kSlots) {
     init_barrier(ring.filled(threadIdx.x), 1);
     init_barrier(ring.freed(threadIdx.x), kConsumerWarps);

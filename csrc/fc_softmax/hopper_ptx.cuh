@@ -59,10 +59,10 @@ TE_PTX void prefetch_bytes(const void* from, uint32_t bytes) {
 }
 
 TE_PTX void store_box(const CUtensorMap& map, int column, int row, uint32_t from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(
-                   &map),
-               "r"(column), "r"(row), "r"(from)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+      "r"(column), "r"(row), "r"(from)
+      : "memory");
   asm volatile("cp.async.bulk.commit_group;");
 }
 
@@ -135,27 +135,33 @@ TE_PTX uint64_t describe(uint32_t address, uint32_t panel) {
          (kSwizzle128 << 62);
 }
 
-#define TE_8(d, i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define TE_8(d, i)                                                                            \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+      "+f"(d[i + 6]), "+f"(d[i + 7])
 #define TE_32(d, i) TE_8(d, i), TE_8(d, i + 8), TE_8(d, i + 16), TE_8(d, i + 24)
-#define TE_LOW \
+#define TE_LOW                                                                                 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
   "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TE_HIGH \
+#define TE_HIGH                                                                                \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
   "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define TE_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}), "n"(int{kByRows})
-#define TE_WGMMA(type) \
-  if constexpr (kCount == 64) { \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0;\n" \
-                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" TE_LOW ", " TE_HIGH \
-                 "}, {%64, %65, %66, %67}, %68, add, 1, 1, %70; }" \
-                 : TE_32(d, 0), TE_32(d, 32) : TE_INPUTS); \
-  } else { \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0;\n" \
-                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" TE_LOW \
-                 "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }" \
-                 : TE_32(d, 0) : TE_INPUTS); \
+#define TE_INPUTS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}), "n"(int{kByRows})
+#define TE_WGMMA(type)                                                                        \
+  if constexpr (kCount == 64) {                                                               \
+    asm volatile(                                                                             \
+        "{ .reg .pred add; setp.ne.b32 add, %69, 0;\n"                                        \
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" TE_LOW ", " TE_HIGH \
+        "}, {%64, %65, %66, %67}, %68, add, 1, 1, %70; }"                                     \
+        : TE_32(d, 0), TE_32(d, 32)                                                           \
+        : TE_INPUTS);                                                                         \
+  } else {                                                                                    \
+    asm volatile(                                                                             \
+        "{ .reg .pred add; setp.ne.b32 add, %37, 0;\n"                                        \
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" TE_LOW               \
+        "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }"                                     \
+        : TE_32(d, 0)                                                                         \
+        : TE_INPUTS);                                                                         \
   }
 
 // d (+)= a b for a warpgroup: a is 64 x 16 in registers, and b is 16 x (2 kCount). With kByRows

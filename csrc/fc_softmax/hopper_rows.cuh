@@ -54,7 +54,8 @@ TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker:
     each_pair([&](int feature, float low, float high) { pairs[feature / 2] = {low, high}; });
   } else {
     auto* pairs = reinterpret_cast<uint32_t*>(out.row<T>(row));
-    each_pair([&](int feature, float low, float high) { pairs[feature / 2] = pack_pair<T>(low, high); });
+    each_pair(
+        [&](int feature, float low, float high) { pairs[feature / 2] = pack_pair<T>(low, high); });
   }
 }
 
@@ -82,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     float sums[Worker::kSums];
     float totals[2] = {};
     const auto weigh = [&](int /*index*/) {
-      float(&tile)[kEntries] = consumer.tile;
+      float (&tile)[kEntries] = consumer.tile;
       const uint32_t factors = consumer.ring.factors();
 #pragma unroll
       for (int j = 0; j < kEntries / 4; ++j) {
@@ -98,7 +99,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       const uint32_t targets = factors + kTile * sizeof(float2);
       const float4 some = load_shared(targets + threadIdx.x % kWarpSize * sizeof(float4));
       const auto is_near = [&](float bits) { return __float_as_int(bits) >> 4 == own[0] >> 4; };
-      if (__any_sync(kAllLanes, is_near(some.x) | is_near(some.y) | is_near(some.z) | is_near(some.w))) {
+      if (__any_sync(kAllLanes,
+                     is_near(some.x) | is_near(some.y) | is_near(some.z) | is_near(some.w))) {
 #pragma unroll
         for (int j = 0; j < kEntries / 4; ++j) {
           const float4 four = load_shared(targets + 32 * j + Worker::quad_lane() / 2 * 16);

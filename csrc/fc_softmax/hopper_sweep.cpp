@@ -86,15 +86,14 @@ void sweep_classes(const Slabs& slabs, Slab slab, const at::Tensor& vectors, con
   const at::Tensor factors = allocate({round_up(slab.count, kTile), 2}, slabs.accumulator);
   const at::Tensor stats = partial(out.stats, 2);
   const at::Tensor sums = partial(out.sums, features);
-  launch_cuda(
-      vectors.device(),
-      SweepClasses{{slabs.logits(slab, out.tile), matrix_of(inputs.operand), matrix_of(vectors)},
-                   splits,
-                   data_as<float>(factors),
-                   data_as<float>(stats),
-                   data_as<float>(sums),
-                   data_as<RowScale>(out.row_scales),
-                   data_as<int>(out.block_flags)});
+  launch_cuda(vectors.device(), SweepClasses{{slabs.logits(slab, out.tile),
+                                              matrix_of(inputs.operand), matrix_of(vectors)},
+                                             splits,
+                                             data_as<float>(factors),
+                                             data_as<float>(stats),
+                                             data_as<float>(sums),
+                                             data_as<RowScale>(out.row_scales),
+                                             data_as<int>(out.block_flags)});
   if (!stats.defined()) return;
   launch_cuda(vectors.device(),
               MergeSplits{rows, features, splits, data_as<float>(stats), data_as<float>(sums),
@@ -137,15 +136,17 @@ void add_kept_grads(Slabs& slabs, const Kept& kept, const at::Tensor& row_grads,
 
 void sweep_rows(Slabs& slabs, const at::Tensor& row_grads, const SweepGrads& grads) {
   const SweepInputs& inputs = slabs.inputs;
-  const at::Tensor factors = allocate({round_up(inputs.rows(), kTile), kRowFactors}, slabs.accumulator);
+  const at::Tensor factors =
+      allocate({round_up(inputs.rows(), kTile), kRowFactors}, slabs.accumulator);
   for (const Slab slab : slabs.cut(slabs.all(), 0)) {
     const at::Tensor vectors = slabs.vectors(slab);
-    launch_cuda(vectors.device(),
-                SweepRows{{slabs.logits(slab, {}), matrix_of(inputs.operand), matrix_of(vectors)},
-                          data_as<RowGrad<float>>(row_grads),
-                          data_as<float>(factors),
-                          slabs.finish(slab, vectors, grads.weight),
-                          grads.bias.defined() ? data_as<float>(grads.bias) + slab.first : nullptr});
+    launch_cuda(
+        vectors.device(),
+        SweepRows{{slabs.logits(slab, {}), matrix_of(inputs.operand), matrix_of(vectors)},
+                  data_as<RowGrad<float>>(row_grads),
+                  data_as<float>(factors),
+                  slabs.finish(slab, vectors, grads.weight),
+                  grads.bias.defined() ? data_as<float>(grads.bias) + slab.first : nullptr});
   }
 }
 

@@ -127,11 +127,13 @@ at::Tensor add_targets(const Shard& shard, const at::Tensor& row_grads, const Sw
   return grad_input;
 }
 
-std::vector<at::Tensor> loss_backward_meta(
-    const at::Tensor& /*grad*/, const at::Tensor& input, const at::Tensor& weight,
-    const MaybeTensor& bias, const at::Tensor& /*target*/, const MaybeTensor& /*class_weight*/,
-    at::TensorList /*saved*/, std::string_view /*group_name*/, c10::ArrayRef<double> reals,
-    c10::IntArrayRef integers) {
+std::vector<at::Tensor> loss_backward_meta(const at::Tensor& /*grad*/, const at::Tensor& input,
+                                           const at::Tensor& weight, const MaybeTensor& bias,
+                                           const at::Tensor& /*target*/,
+                                           const MaybeTensor& /*class_weight*/,
+                                           at::TensorList /*saved*/,
+                                           std::string_view /*group_name*/,
+                                           c10::ArrayRef<double> reals, c10::IntArrayRef integers) {
   const Options options = Options::unpack(reals, integers);
   const auto like = [&](bool wanted, const at::Tensor& tensor) {
     return wanted ? allocate(tensor.sym_sizes(), tensor.options()) : allocate({0}, input.options());
@@ -144,10 +146,11 @@ std::vector<at::Tensor> loss_backward_meta(
 
 std::vector<at::Tensor> loss_forward(const at::Tensor& input, const at::Tensor& weight,
                                      const MaybeTensor& bias, const at::Tensor& target,
-                                     const MaybeTensor& class_weight, const MaybeTensor& shard_record,
-                                     const MaybeTensor& noise, std::string_view group_name,
-                                     c10::SymInt rank_rows, c10::SymInt kept_bytes,
-                                     c10::ArrayRef<double> reals, c10::IntArrayRef integers) {
+                                     const MaybeTensor& class_weight,
+                                     const MaybeTensor& shard_record, const MaybeTensor& noise,
+                                     std::string_view group_name, c10::SymInt rank_rows,
+                                     c10::SymInt kept_bytes, c10::ArrayRef<double> reals,
+                                     c10::IntArrayRef integers) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Options options = Options::unpack(reals, integers);
   const Group group(group_name);
@@ -220,8 +223,9 @@ std::vector<at::Tensor> loss_backward(const at::Tensor& grad, const at::Tensor& 
       shard, row_grads, grads, group.size() > 1 ? options.accumulator_dtype() : input.scalar_type(),
       gathers ? group.size() : 1);
   if (options.input_grad && group.size() > 1) {
-    grad_input = gathers ? group.reduce_scatter(grad_input, Reduction::Sum).slice(0, 0, input.size(0))
-                         : group.all_reduce(grad_input, Reduction::Sum);
+    grad_input = gathers
+                     ? group.reduce_scatter(grad_input, Reduction::Sum).slice(0, 0, input.size(0))
+                     : group.all_reduce(grad_input, Reduction::Sum);
     grad_input = grad_input.to(input.scalar_type());
   }
   const at::Tensor grad_weight =
@@ -229,7 +233,8 @@ std::vector<at::Tensor> loss_backward(const at::Tensor& grad, const at::Tensor& 
   at::Tensor grad_bias;
   if (bias && options.bias_grad) {
     grad_bias = grads.bias.to(bias->scalar_type());
-    if (sample.defined()) grad_bias = bias->new_zeros(bias->sizes()).index_copy_(0, sample, grad_bias);
+    if (sample.defined())
+      grad_bias = bias->new_zeros(bias->sizes()).index_copy_(0, sample, grad_bias);
   }
   if (group.size() > 1) {
     const bool sampled = sample.defined() && options.weight_grad;
@@ -249,7 +254,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "SymInt kept_bytes, float[] reals, int[] integers) -> Tensor[]");
   library.def(
       "_fc_softmax_backward(Tensor grad, Tensor input, Tensor weight, Tensor? bias, Tensor target, "
-      "Tensor? class_weight, Tensor[] saved, str group, float[] reals, int[] integers) -> Tensor[]");
+      "Tensor? class_weight, Tensor[] saved, str group, float[] reals, int[] integers) -> "
+      "Tensor[]");
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
     library.impl("_fc_softmax_forward", torch::dispatch(key, TORCH_FN(loss_forward)));
     library.impl("_fc_softmax_backward", torch::dispatch(key, TORCH_FN(loss_backward)));

@@ -22,10 +22,11 @@ enum ForwardOutput : uint8_t {
 // `noise` has a value per class of the shard, if the options ask for sampling.
 std::vector<at::Tensor> loss_forward(const at::Tensor& input, const at::Tensor& weight,
                                      const MaybeTensor& bias, const at::Tensor& target,
-                                     const MaybeTensor& class_weight, const MaybeTensor& shard_record,
-                                     const MaybeTensor& noise, std::string_view group_name,
-                                     c10::SymInt rank_rows, c10::SymInt kept_bytes,
-                                     c10::ArrayRef<double> reals, c10::IntArrayRef integers);
+                                     const MaybeTensor& class_weight,
+                                     const MaybeTensor& shard_record, const MaybeTensor& noise,
+                                     std::string_view group_name, c10::SymInt rank_rows,
+                                     c10::SymInt kept_bytes, c10::ArrayRef<double> reals,
+                                     c10::IntArrayRef integers);
 
 // Returns the gradients of input, weight and bias; those that the options do not ask for are empty.
 std::vector<at::Tensor> loss_backward(const at::Tensor& grad, const at::Tensor& input,

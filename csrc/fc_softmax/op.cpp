@@ -51,13 +51,15 @@ Call accept(const char* op, const at::Tensor& input, const at::Tensor& weight,
     options.product_dtype = product_dtype;
     place();
     const int64_t classes = classes_of(group.rank(), group.size(), options.total_classes).size();
-    TORCH_CHECK(weight.sym_size(0) == classes, op, ": expected this rank's weight to have ", classes,
-                " of the ", options.total_classes, " classes, but got ", weight.sym_size(0));
+    TORCH_CHECK(weight.sym_size(0) == classes, op, ": expected this rank's weight to have ",
+                classes, " of the ", options.total_classes, " classes, but got ",
+                weight.sym_size(0));
     call.input = input.dim() == 1 ? input.unsqueeze(0) : input.flatten(0, -2);
     call.rank_rows = call.input.sym_size(0);
     if (placement.max_rows) {
-      TORCH_SYM_CHECK(call.rank_rows.sym_le(*placement.max_rows), op, ": expected at most max_rows=",
-                      *placement.max_rows, " rows, but got ", call.rank_rows);
+      TORCH_SYM_CHECK(call.rank_rows.sym_le(*placement.max_rows), op,
+                      ": expected at most max_rows=", *placement.max_rows, " rows, but got ",
+                      call.rank_rows);
     }
     finish(options);
   } catch (const c10::Error& error) {
@@ -84,10 +86,10 @@ Call accept(const char* op, const at::Tensor& input, const at::Tensor& weight,
   return call;
 }
 
-std::tuple<at::Tensor, at::Tensor> loss_and_correct(const at::Tensor& input, const at::Tensor& weight,
-                                                    const at::Tensor& target, const MaybeTensor& bias,
-                                                    const FCSoftmaxOptions& given,
-                                                    const Placement& placement, double sample_rate) {
+std::tuple<at::Tensor, at::Tensor> loss_and_correct(
+    const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
+    const MaybeTensor& bias, const FCSoftmaxOptions& given, const Placement& placement,
+    double sample_rate) {
   constexpr const char* kOp = "fc_softmax_loss";
   const Call call = accept(kOp, input, weight, bias, given, placement, [&](Options& options) {
     check_target(kOp, input, target, given.class_weight, options.total_classes);
@@ -153,18 +155,19 @@ std::tuple<at::Tensor, at::Tensor> sharded_topk(
     std::optional<double> softcap, std::optional<double> cosine_scale, double workspace_mib,
     const at::Tensor& shard, int64_t num_classes, std::string_view group, bool replicated_input,
     bool verify_replicas, std::optional<int64_t> max_rows) {
-  const Call call = accept(
-      "topk", input, weight, bias,
-      {.softcap = softcap, .cosine_scale = cosine_scale, .workspace_mib = workspace_mib},
-      {shard, num_classes, group, replicated_input, verify_replicas, max_rows}, [&](Options& options) {
-        TORCH_CHECK(k >= 1 && k <= num_classes, "topk: expected k in [1, ", num_classes,
-                    "], but got ", k);
-        options.best_count = k;
-      });
+  const Call call =
+      accept("topk", input, weight, bias,
+             {.softcap = softcap, .cosine_scale = cosine_scale, .workspace_mib = workspace_mib},
+             {shard, num_classes, group, replicated_input, verify_replicas, max_rows},
+             [&](Options& options) {
+               TORCH_CHECK(k >= 1 && k <= num_classes, "topk: expected k in [1, ", num_classes,
+                           "], but got ", k);
+               options.best_count = k;
+             });
   static const auto op = find_op<decltype(topk)>("torch_ext::_fc_topk");
   const auto [log_probs, classes] =
-      op.call(call.input.detach(), weight.detach(), bias ? MaybeTensor(bias->detach()) : bias, shard,
-              group, call.rank_rows, call.options.reals(), call.options.integers());
+      op.call(call.input.detach(), weight.detach(), bias ? MaybeTensor(bias->detach()) : bias,
+              shard, group, call.rank_rows, call.options.reals(), call.options.integers());
   std::vector<c10::SymInt> shape = input.sym_sizes().vec();
   shape.back() = k;
   return {log_probs.view_symint(shape), classes.view_symint(shape)};

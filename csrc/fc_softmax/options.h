@@ -47,8 +47,9 @@ struct Options {
     Options options;
     const auto assign = [](auto fields, auto values) {
       size_t next = 0;
-      std::apply([&]<class... T>(T&... field) { ((field = static_cast<T>(values.at(next++))), ...); },
-                 fields);
+      std::apply(
+          [&]<class... T>(T&... field) { ((field = static_cast<T>(values.at(next++))), ...); },
+          fields);
     };
     assign(real_fields(options), reals);
     assign(integer_fields(options), integers);

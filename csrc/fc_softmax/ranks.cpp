@@ -91,7 +91,8 @@ Agreement agree(const Group& group, const Declaration& declaration) {
   Header own{mistaken,           mistaken ? 0 : hash_settings(declaration),
              declaration.rows,   options.input_grad,
              options.any_grad(), c10::GradMode::is_enabled()};
-  const at::Tensor known = at::from_blob(&own, {offsetof(Header, shard) / sizeof(int64_t)}, at::kLong);
+  const at::Tensor known =
+      at::from_blob(&own, {offsetof(Header, shard) / sizeof(int64_t)}, at::kLong);
   const at::Tensor gathered = group.all_gather(at::cat({known.to(shard.device()), shard})).cpu();
   const c10::ArrayRef headers(static_cast<const Header*>(gathered.const_data_ptr()), group.size());
 

@@ -82,11 +82,10 @@ Shard::Shard(const Group& group, const Options& options, const Batch& batch,
            inputs.features(), options.formula};
   // topk has no targets: its rows name class 0, and no rank owns that.
   const int64_t first_class = options.best_count > 0 ? options.total_classes : own.begin;
-  launch(weight.device(),
-         PrepareRows{items(rows), pairs, batch.targets.const_data_ptr<int64_t>(),
-                     options.ignore_index, options.total_classes, first_class, inputs.classes(),
-                     inputs.columns.data_ptr<int64_t>(), matrix_of(inputs.operand),
-                     stats.data_ptr()});
+  launch(weight.device(), PrepareRows{items(rows), pairs, batch.targets.const_data_ptr<int64_t>(),
+                                      options.ignore_index, options.total_classes, first_class,
+                                      inputs.classes(), inputs.columns.data_ptr<int64_t>(),
+                                      matrix_of(inputs.operand), stats.data_ptr()});
 }
 
 }  // namespace torch_ext::fc_softmax

@@ -53,7 +53,8 @@ class SlabSweeper final : public Sweep {
     const auto entry_bytes = static_cast<int64_t>(c10::elementSize(options.product_dtype));
     const c10::SymInt tile = (rows * sizes.padded_classes * entry_bytes).min(sizes.max_payload);
     return sizes.norms + sizes.copy +
-           (hopper::takes(weight, options) ? hopper::payload(rows, weight, options, sizes, tile) : tile);
+           (hopper::takes(weight, options) ? hopper::payload(rows, weight, options, sizes, tile)
+                                           : tile);
   }
 
   void forward(const SweepInputs& inputs, const at::Tensor& stats) const override {
@@ -70,7 +71,8 @@ class SlabSweeper final : public Sweep {
   BestLogits best(const SweepInputs& inputs, const at::Tensor& stats,
                   int64_t count) const override {
     Slabs slabs(inputs, Slabs::Phase::Forward);
-    BestLogits best{stats.new_empty({inputs.rows(), 0}), inputs.columns.new_empty({inputs.rows(), 0})};
+    BestLogits best{stats.new_empty({inputs.rows(), 0}),
+                    inputs.columns.new_empty({inputs.rows(), 0})};
     for (const Slab slab : slabs.cut(slabs.all(), stats.element_size())) {
       const at::Tensor tile = slabs.scratch_tile(slab, stats.scalar_type());
       multiply_into(tile, inputs.operand, slabs.vectors(slab).t());

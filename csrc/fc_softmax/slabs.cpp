@@ -71,10 +71,11 @@ std::vector<Slab> Slabs::cut(Slab range, int64_t entry_bytes) const {
   // Beside its tile, a class may need a copy of its vector, and room for its raw gradient.
   const ScalarType dtype = inputs.options.product_dtype;
   int64_t vector_bytes = has_all_vectors() ? 0 : size_of(dtype);
-  if (sizes_.copies_weight || dtype == ScalarType::Half) vector_bytes += accumulator.dtype().itemsize();
+  if (sizes_.copies_weight || dtype == ScalarType::Half)
+    vector_bytes += accumulator.dtype().itemsize();
   const int64_t class_bytes = inputs.rows() * entry_bytes + inputs.operand.size(1) * vector_bytes;
-  const int64_t allowance = class_bytes == 0 ? range.count + kSlabStep
-                                             : sizes_.scratch.expect_int() / class_bytes;
+  const int64_t allowance =
+      class_bytes == 0 ? range.count + kSlabStep : sizes_.scratch.expect_int() / class_bytes;
   const int64_t widest = std::max(allowance / kSlabStep, int64_t{1}) * kSlabStep;
   std::vector<Slab> slabs;
   for (int64_t first = range.first; first < range.end(); first = slabs.back().end()) {

@@ -44,9 +44,10 @@ std::tuple<at::Tensor, at::Tensor> topk(const at::Tensor& input, const at::Tenso
   };
   const auto count = [&](int64_t rank) { return std::min(options.best_count, range(rank).size()); };
   const int64_t own_count = count(group.rank());
-  const BestLogits best = shard.has_work() ? shard.sweep.best(shard.inputs, shard.stats, own_count)
-                                           : BestLogits{allocate({rows, own_count}, shard.accumulator),
-                                                        allocate({rows, own_count}, ids)};
+  const BestLogits best = shard.has_work()
+                              ? shard.sweep.best(shard.inputs, shard.stats, own_count)
+                              : BestLogits{allocate({rows, own_count}, shard.accumulator),
+                                           allocate({rows, own_count}, ids)};
 
   // [ranks, this rank's rows, width]
   const int64_t first_row = gathers_rows(group, options) ? group.rank() * declaration.rows : 0;

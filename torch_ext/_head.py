@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_ext import _groups
-from torch_ext.fc_softmax import refuse_dtensors
+from torch_ext._fc_softmax import refuse_dtensors
 
 # These hold collectives, which other ranks wait for even if this one has no use for the result.
 for _op in ("sharded_fc_softmax_loss", "sharded_fc_topk", "_fc_softmax_forward", "_fc_topk"):
@@ -68,9 +68,15 @@ class DistributedFCSoftmax(nn.Module):
     ) -> None:
         super().__init__()
         bound = 1 if max_rows is None else max_rows
-        for name, size in ("in_features", in_features), ("num_classes", num_classes), ("max_rows", bound):
+        for name, size in (
+            ("in_features", in_features),
+            ("num_classes", num_classes),
+            ("max_rows", bound),
+        ):
             if size < 1:
-                raise ValueError(f"DistributedFCSoftmax: expected a positive {name}, but got {size}")
+                raise ValueError(
+                    f"DistributedFCSoftmax: expected a positive {name}, but got {size}"
+                )
         self.in_features = in_features
         self.num_classes = num_classes
         self.replicated_input = replicated_input
@@ -166,7 +172,9 @@ class DistributedFCSoftmax(nn.Module):
             f"bias={self.bias is not None}, classes=[{self.class_start}, {self.class_end})"
         )
 
-    def _run(self, method: Callable[..., tuple[Tensor, Tensor]], *args: Any) -> tuple[Tensor, Tensor]:
+    def _run(
+        self, method: Callable[..., tuple[Tensor, Tensor]], *args: Any
+    ) -> tuple[Tensor, Tensor]:
         refuse_dtensors("DistributedFCSoftmax", input=args[0], weight=self.weight, bias=self.bias)
         if torch.compiler.is_compiling() and self.group_size > 1 and self.max_rows is None:
             if torch.compiler.is_exporting():

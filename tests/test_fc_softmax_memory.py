@@ -1,0 +1,58 @@
+"""The CPU's memory use, and sizes past 2^31."""
+
+import math
+
+import pytest
+import torch
+
+import torch_ext as te
+from benchmarks.memory import peak_bytes
+from tests.fc_softmax_helpers import ARCFACE, assert_near, evaluate, evaluate_exactly, make_problem
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("features", "classes", "options"), [(32, 400_000, {}), (128, 100_000, ARCFACE)]
+)
+def test_workspace_cap(features, classes, options):
+    problem = {**make_problem(1024, features, classes, options), "workspace_mib": 32}
+    peak = peak_bytes(lambda: evaluate(te.fc_softmax_loss, problem), "cpu")
+    assert peak - problem["weight"].nbytes < 64 << 20
+
+
+def test_nothing_is_kept_without_gradients():
+    problem = make_problem(1024, 128, 50_000)
+    assert peak_bytes(lambda: te.fc_softmax_loss(**problem), "cpu") < 32 << 20
+
+
+def test_topk_needs_no_logits():
+    head = te.DistributedFCSoftmax(32, 200_000)
+    assert peak_bytes(lambda: head.topk(torch.randn(512, 32), 5), "cpu") < 32 << 20
+
+
+def test_rows_times_classes_past_32_bits():
+    rows, classes = 2200, 1_000_000
+    input = torch.ones(rows, 1, requires_grad=True)
+    weight = torch.zeros(classes, 1, requires_grad=True)
+    loss = te.fc_softmax_loss(input, weight, torch.full((rows,), classes - 1))
+    loss.backward()
+    assert loss.item() == pytest.approx(math.log(classes))
+    expected = torch.full_like(weight, 1 / classes)
+    expected[-1] -= 1
+    torch.testing.assert_close(weight.grad, expected, rtol=1e-4, atol=0)
+
+
+def test_weight_offsets_past_32_bits():
+    problem = make_problem(8, 16, 300, dtype=torch.bfloat16)
+    stride = 2**31 // 200
+    # Only the pages that hold a class vector are ever touched.
+    spread = torch.empty_strided((300, 16), (stride, 1), dtype=torch.bfloat16)
+    actual = evaluate(te.fc_softmax_loss, {**problem, "weight": spread.copy_(problem["weight"])})
+    assert_near(actual, evaluate_exactly(problem), 2e-2)

@@ -1,0 +1,92 @@
+"""The head in one process."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import torch_ext as te
+from tests.fc_softmax_helpers import ARCFACE, TOLERANCE, relative_error
+from tests.reference import fc_softmax as reference
+
+
+def test_starts_as_a_linear_layer():
+    head = te.DistributedFCSoftmax(16, 40)
+    torch.manual_seed(0)
+    torch.testing.assert_close(head.to_linear().state_dict(), nn.Linear(16, 40).state_dict())
+    assert (head.class_start, head.class_end) == (0, 40)
+    assert te.DistributedFCSoftmax(16, 40, **ARCFACE).bias is None
+
+
+def test_built_on_the_meta_device():
+    with torch.device("meta"):
+        head = te.DistributedFCSoftmax(4, 6)
+    head.to_empty(device="cpu").reset_parameters()
+    assert head(torch.ones(2, 4), torch.tensor([0, 5])).isfinite()
+
+
+@pytest.mark.kernels
+def test_correct_ignores_the_margin(device):
+    head = te.DistributedFCSoftmax(16, 300, device=device, **ARCFACE)
+    input = torch.randn(2, 20, 16, device=device)
+    best = reference.logits(input, head.weight, cosine_scale=1.0).argmax(-1)
+    target = torch.where(torch.rand(2, 20, device=device) < 0.5, best, 7)
+    target[0, 0] = -100
+    loss, correct = head.loss_and_correct(input, target, reduction="none")
+    assert torch.equal(correct, target == best)
+    expected = reference.fc_softmax_loss(input, head.weight, target, reduction="none", **ARCFACE)
+    torch.testing.assert_close(loss, expected)
+
+
+@pytest.mark.kernels
+@given(
+    rows=st.integers(0, 70),
+    classes=st.sampled_from([1, 5, 97, 300, 2500]),
+    k=st.sampled_from([1, 2, 5, 150]),
+    options=st.sampled_from([{}, {"softcap": 2.0}, {"bias": False}, ARCFACE]),
+    dtype=st.sampled_from(list(TOLERANCE)),
+    workspace_mib=st.sampled_from([0, 64]),
+)
+def test_topk(device, rows, classes, k, options, dtype, workspace_mib):
+    k = min(k, classes)
+    head = te.DistributedFCSoftmax(
+        20, classes, device=device, dtype=dtype, workspace_mib=workspace_mib, **options
+    )
+    input = torch.randn(rows, 20, device=device, dtype=dtype, requires_grad=True)
+    log_probs, ids = head.topk(input, k)
+
+    bias = None if head.bias is None else head.bias.detach().double()
+    layer = input.detach().double(), head.weight.detach().double(), bias
+    expected = reference.logits(*layer, head.softcap, head.cosine_scale).log_softmax(1)
+    assert not log_probs.requires_grad
+    assert relative_error(log_probs, expected.topk(k).values, floor=1) <= TOLERANCE[dtype]
+    assert relative_error(log_probs, expected.gather(1, ids), floor=1) <= TOLERANCE[dtype]
+    assert (ids.sort().values.diff() > 0).all()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("rows", [8, 200])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{"label_smoothing": 0.1, "softcap": 5.0}, {}, ARCFACE])
+def test_sampling_is_the_loss_over_the_sample(device, options, dtype, rows):
+    head = te.DistributedFCSoftmax(64, 1000, sample_rate=0.1, device=device, dtype=dtype, **options)
+    input = torch.randn(rows, 64, device=device, dtype=dtype, requires_grad=True)
+    target = torch.randint(1000, (rows,), device=device)
+    loss = head(input, target)
+    loss.backward()
+
+    sample = head.weight.grad.any(1).nonzero()[:, 0]
+    assert len(sample) == max(100, len(target.unique()))
+    assert torch.isin(target, sample).all()
+    leaves = [input, *(parameter[sample] for parameter in head.parameters())]
+    leaves = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    columns = torch.searchsorted(sample, target)
+    expected = reference.fc_softmax_loss(*leaves[:2], columns, *leaves[2:], **options)
+    expected.backward()
+    grads = [input.grad, *(parameter.grad[sample] for parameter in head.parameters())]
+    for actual, exact in zip([loss, *grads], [expected, *(x.grad for x in leaves)], strict=True):
+        assert relative_error(actual.detach(), exact.detach()) < TOLERANCE[dtype]
+
+    whole = te.fc_softmax_loss(input, head.weight, target, head.bias, **options)
+    assert head.eval()(input, target) == whole
