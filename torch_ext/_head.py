@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_ext import _groups
+from torch_ext import _groups, _library  # noqa: F401 (the library registers the ops)
 from torch_ext._fc_softmax import refuse_dtensors
 
 # These hold collectives, which other ranks wait for even if this one has no use for the result.
@@ -141,7 +141,7 @@ class DistributedFCSoftmax(nn.Module):
     def loss_and_correct(
         self, input: Tensor, target: Tensor, reduction: str | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The loss, and for each row whether its target, without margin, beats all other classes."""
+        """The loss, and whether each row's target, without margin, beats all other classes."""
         if not torch.jit.is_scripting():
             return self._run(self._loss, input, target, reduction)
         else:
