@@ -10,6 +10,7 @@ from torch_ext._fc_softmax import fc_softmax_loss
 from torch_ext._head import DistributedFCSoftmax
 from torch_ext._library import cmake_prefix_path, library_path
 from torch_ext._minmax import maximum, maximum_grad, minimum, minimum_grad
+from torch_ext._scatter import scatter
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "maximum_grad",
     "minimum",
     "minimum_grad",
+    "scatter",
 ]

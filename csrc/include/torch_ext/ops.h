@@ -6,3 +6,4 @@
 #include <torch_ext/export.h>
 #include <torch_ext/minmax.h>
 #include <torch_ext/fc_softmax.h>
+#include <torch_ext/scatter.h>

@@ -1,0 +1,83 @@
+// The formulas of math.h over packed runs of at most kChunk elements.
+#pragma once
+
+#include "scatter/cpu_boxes.h"
+
+namespace torch_ext::scattering {
+namespace {
+
+template <class S>
+TE_HOST_DEVICE void merge_run(Mode mode, S* __restrict into, const S* __restrict from,
+                              int64_t size) {
+  specialise_merge(mode, [&](auto mode) {
+    for (int64_t k = 0; k < size; ++k) into[k] = merge(mode, into[k], from[k]);
+  });
+}
+
+// Backward's counts, and a product's factors, before any item is added. Only max and min read
+// `output`.
+template <class A>
+void start_tally(const Problem& problem, const auto& slots, const A* output, A* products,
+                 Count* counts) {
+  const int64_t size = slots.size();
+  if (!problem.include_self || !gradient_needs_values(problem.mode)) {
+    std::fill_n(counts, size, problem.include_self ? 1 : 0);
+    if (problem.mode == Mode::Prod) std::fill_n(products, size, 1);
+    return;
+  }
+  Buffer<A> buffer;
+  const A* input = read(problem.input, slots, buffer);
+  if (problem.mode == Mode::Prod) {
+    for (int64_t k = 0; k < size; ++k) {
+      counts[k] = is_counted<A>(Mode::Prod, input[k], 0);
+      products[k] = factor(input[k]);
+    }
+  } else {
+    for (int64_t k = 0; k < size; ++k) counts[k] = is_counted(Mode::Max, input[k], output[k]);
+  }
+}
+
+// For a product, max or min. Only a product reads `counts`, and only the others read `output`.
+template <class A>
+TE_HOST_DEVICE void value_gradients(Mode mode, const A* shares, const A* values, const A* output,
+                                    const Count* counts, int64_t size, A* grad) {
+  if (mode == Mode::Prod) {
+    for (int64_t k = 0; k < size; ++k) {
+      grad[k] = value_gradient<A>(Mode::Prod, shares[k], values[k], 0, counts[k]);
+    }
+  } else {
+    for (int64_t k = 0; k < size; ++k) {
+      grad[k] = value_gradient(Mode::Max, shares[k], values[k], output[k], 0);
+    }
+  }
+}
+
+// Overwrites `shares`, which holds a product's factors, and writes the input's gradient.
+template <class A>
+void share_slots(const Problem& problem, const Gradients& gradients, const auto& slots,
+                 const A* output, A* shares, const Count* counts) {
+  Buffer<A> grad_buffer, input_buffer, result_buffer;
+  const int64_t size = slots.size();
+  const A* grad = read(gradients.output, slots, grad_buffer);
+  specialise_gradient(problem.mode, [&](auto mode) {
+    for (int64_t k = 0; k < size; ++k) {
+      shares[k] = slot_share(mode, grad[k], counts[k], mode == Mode::Prod ? shares[k] : 0);
+    }
+  });
+
+  if (gradients.input.data == nullptr) return;
+  if (problem.include_self && !gradient_needs_values(problem.mode)) {
+    return write(gradients.input, slots, shares);
+  }
+  A* result = destination(gradients.input, slots, result_buffer);
+  if (problem.include_self) {
+    const A* input = read(problem.input, slots, input_buffer);
+    value_gradients(problem.mode, shares, input, output, counts, size, result);
+  } else {
+    for (int64_t k = 0; k < size; ++k) result[k] = kept_gradient(grad[k], counts[k]);
+  }
+  write(gradients.input, slots, result);
+}
+
+}  // namespace
+}  // namespace torch_ext::scattering

@@ -1,0 +1,327 @@
+"""The values and gradients of te.scatter."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import torch_ext as te
+from tests.layouts import FLOATING, INTEGRAL, draw_strided
+from tests.reference import scatter as reference
+from tests.reference.scatter import REDUCTIONS
+
+INDEX_DTYPES = [torch.int64, torch.int32, torch.uint32]
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+@contextlib.contextmanager
+def deterministic(enabled=True):
+    torch.use_deterministic_algorithms(enabled)  # which also fills new tensors with NaN
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def run(function, input, dim, index, src, grad, *options, wanted=(True, True)):
+    """The output, and the gradients that are wanted."""
+    input, src = (x.detach().requires_grad_(on) for x, on in zip((input, src), wanted, strict=True))
+    output = function(input, dim, index, src, *options)
+    leaves = [x for x in (input, src) if x.requires_grad]
+    return [output.detach(), *(torch.autograd.grad(output, leaves, grad) if leaves else ())]
+
+
+def check(input, dim, index, src, grad, *options, wanted=(True, True)):
+    """Compares with the reference in float64, or for integers exactly."""
+    if not input.is_floating_point():
+        expected = reference.scatter(input.long(), dim, index, src.long(), *options)
+        output = te.scatter(input, dim, index, src, *options)
+        return torch.testing.assert_close(output, expected.to(input.dtype), rtol=0, atol=0)
+    results = run(te.scatter, input, dim, index, src, grad, *options, wanted=wanted)
+    input64, src64, grad64 = input.double(), src.double(), grad.double()
+    expected = run(reference.scatter, input64, dim, index, src64, grad64, *options, wanted=wanted)
+    for result, value in zip(results, expected, strict=True):
+        rtol = TOLERANCES[input.dtype]
+        torch.testing.assert_close(result, value.to(input.dtype), rtol=rtol, atol=rtol * 1e-4)
+
+
+def exact_values(shape, dtype, device):
+    """Few distinct values, so that there are ties, whose sums are exact in any order."""
+    return torch.randint(-8, 9, shape, device=device).div(4).to(dtype)
+
+
+def exact_factors(shape, dtype, device, rate=1.0):
+    """Signs, and at that rate powers of two and zeros."""
+    choices = torch.tensor([0.0, 0.5, 0.5, 0.5, 2.0, 2.0, 2.0, 1.0], device=device)
+    rare = choices[torch.randint(len(choices), shape, device=device)]
+    signs = torch.randint(2, shape, device=device) * 2 - 1
+    return (rare.where(torch.rand(shape, device=device) < rate, 1) * signs).to(dtype)
+
+
+def small_integers(shape, dtype, device):
+    return torch.randint(-3, 4, shape, device=device).to(dtype)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("input", "dim", "index", "index_dtype", "src", "output", "grad_input", "grad_src"),
+    [
+        (
+            [[0.0] * 3] * 3,
+            0,
+            [[1, 0, 2], [0, 2, 1]],
+            torch.int32,
+            [[-1, -1.1, -1.2], [2, 2.1, 2.2]],
+            [[2, -1.1, 0], [-1, 0, 2.2], [0, 2.1, -1.2]],
+            [[0, 0, 1], [0, 1, 0], [1, 0, 0]],
+            [[1] * 3] * 2,
+        ),
+        (
+            [[0.0] * 3] * 3,
+            1,
+            [[1, 0, 2], [0, 2, 1]],
+            torch.int32,
+            [[-1, -1.1, -1.2], [2, 2.1, 2.2]],
+            [[-1.1, -1, -1.2], [2, 2.2, 2.1], [0, 0, 0]],
+            [[0, 0, 0], [0, 0, 0], [1, 1, 1]],
+            [[1] * 3] * 2,
+        ),
+        (
+            [[1, 2, 3, 4, 5]],
+            1,
+            [[1, 3]],
+            torch.int32,
+            [[-1.1, 2.1]],
+            [[1, -1.1, 3, 2.1, 5]],
+            [[1, 0, 1, 0, 1]],
+            [[1, 1]],
+        ),
+        (
+            [[0.0] * 5] * 3,
+            0,
+            [[0, 1, 2, 0]],
+            torch.uint32,
+            [[1, 2, 3, 4, 5], [6, 7, 8, 9, 10]],
+            [[1, 0, 0, 4, 0], [0, 2, 0, 0, 0], [0, 0, 3, 0, 0]],
+            [[0, 1, 1, 0, 1], [1, 0, 1, 1, 1], [1, 1, 0, 1, 1]],
+            [[1, 1, 1, 1, 0], [0] * 5],
+        ),
+        ([1, 2], 0, [0, 0], torch.int64, [3, 4], [4, 2], [0, 1], [0, 1]),
+    ],
+)
+def test_known_values(device, input, dim, index, index_dtype, src, output, grad_input, grad_src):
+    input, src, *expected = (
+        torch.tensor(x, dtype=torch.float32, device=device)
+        for x in (input, src, output, grad_input, grad_src)
+    )
+    index = torch.tensor(index, dtype=index_dtype, device=device)
+    results = run(te.scatter, input, dim, index, src, input.new_ones(()).expand_as(input))
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@given(data=st.data())
+def test_any_shape_strides_and_dtype(device, reduce, data):
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    dtype = data.draw(
+        st.sampled_from(FLOATING) | st.sampled_from(INTEGRAL[: -1 if reduce == "mean" else None])
+    )
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 4, 5, 8, 9]), min_size=1, max_size=4))
+    dim = data.draw(st.integers(-len(shape), len(shape) - 1))
+    margins = st.just([0] * len(shape)) | st.tuples(*[st.integers(0, 2)] * len(shape))
+    src_shape, input_shape = (
+        [size + extra for size, extra in zip(shape, data.draw(margins), strict=True)] for _ in "ab"
+    )
+    slots = input_shape[dim] = data.draw(st.integers(1, 7))
+
+    def indices(shape, dtype, device):
+        return torch.randint(-slots * dtype.is_signed, slots, shape, device=device).to(dtype)
+
+    index = draw_strided(data, shape, data.draw(st.sampled_from(INDEX_DTYPES)), device, indices)
+    if data.draw(st.booleans()):
+        leading = dim % len(shape) + 1
+        index = index[(slice(None),) * leading + (slice(1),) * (len(shape) - leading)].expand(shape)
+    fill = exact_factors if reduce == "prod" else exact_values
+    input, src, grad = (
+        draw_strided(data, sizes, dtype, device, fill if dtype in FLOATING else small_integers)
+        for sizes in (input_shape, src_shape, input_shape)
+    )
+    before = input.clone(), index.clone(), src.clone()
+    wanted = data.draw(st.sampled_from([(True, True), (True, False), (False, True)]))
+    with deterministic(data.draw(st.booleans())):
+        check(input, dim, index, src, grad, reduce, data.draw(st.booleans()), wanted=wanted)
+    torch.testing.assert_close((input, index, src), before, rtol=0, atol=0)
+
+
+def make_case(sizes, kind, reduce, dtype, device):
+    """Tensors of [outer, slots or positions, inner], to be scattered along dim 1."""
+    outer, slots, positions, inner = sizes
+    shape = outer, positions, inner
+    index = torch.randint(slots, (outer, positions, 1) if "rows" in kind else shape, device=device)
+    if "skewed" in kind:
+        index = index.where(torch.rand(index.shape, device=device) < 0.2, slots // 2)
+    input, grad = (exact_values((outer, slots, inner), dtype, device) for _ in "ab")
+    src = exact_values(shape, dtype, device)
+    if reduce == "prod":
+        src = exact_factors(shape, dtype, device, rate=4 / positions)
+    return input, 1, index.expand(shape), src, grad
+
+
+# Sizes are (outer, slots, positions, inner). Each case is just large enough for one way of
+# dividing the work.
+PATHS = {
+    "short lines": ((700, 3, 2, 1), "elements"),
+    "long lines": ((3, 300, 1100, 1), "skewed elements"),
+    "one line": ((1, 13001, 5003, 1), "elements"),
+    "one skewed line": ((1, 50, 5003, 1), "skewed elements"),
+    "columns": ((2, 5, 7, 603), "elements"),
+    "skewed columns": ((1, 9, 2100, 3), "skewed elements"),
+    "rows": ((2, 300, 260, 20), "rows"),
+    "wide rows": ((1, 5, 9, 1030), "rows"),
+    "skewed rows": ((1, 6, 1300, 9), "skewed rows"),
+}
+LARGE_PATHS = {
+    "parts of a line": ((1, 100, 200_003, 1), "skewed elements"),
+    "ranges of slots": ((1, 600_000, 100_003, 1), "skewed elements"),
+    "tiles of lines": ((301, 200, 250, 1), "elements"),
+    "tiles of columns": ((1, 9000, 700, 129), "elements"),
+    "parts of columns": ((2, 10, 9000, 11), "elements"),
+    "shared rows": ((2, 900, 6000, 24), "skewed rows"),
+}
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize(
+    "path", [*(pytest.param(path, marks=pytest.mark.kernels) for path in PATHS), *LARGE_PATHS]
+)
+def test_every_division_of_the_work(device, path, reduce):
+    for dtype, include_self, ordered in [
+        (torch.float32, True, False),
+        (torch.float16, False, False),
+        (torch.float64 if path in PATHS else torch.bfloat16, True, True),
+        *([(torch.int32, False, False)] if path in PATHS else []),
+    ]:
+        case = make_case(*(PATHS | LARGE_PATHS)[path], reduce, dtype, device)
+        with deterministic(ordered):
+            check(*case, reduce, include_self)
+
+
+@pytest.mark.parametrize("path", LARGE_PATHS)
+@pytest.mark.parametrize("reduce", ["sum", "prod"])
+def test_results_are_reproducible_on_any_number_of_threads(device, path, reduce):
+    input, dim, index, src, grad = make_case(*LARGE_PATHS[path], "sum", torch.float32, device)
+    src = 1 + torch.randn_like(src) / 1000
+    results = []
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 2, 5):
+            torch.set_num_threads(count)
+            with deterministic():
+                results.append(run(te.scatter, input, dim, index, src, grad, reduce))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("width", [1, 12])
+@pytest.mark.parametrize("slots", [4, 5000])
+@pytest.mark.parametrize(("reduce", "sign"), [("max", 1), ("min", -1)])
+def test_nan_wins_and_an_infinite_gradient_stays_with_the_winner(
+    device, reduce, sign, slots, width
+):
+    def rows(values, length=0):
+        padded = torch.tensor(values + [0] * (length - len(values)), device=device)
+        return padded[:, None].expand(-1, width)
+
+    nan, inf = math.nan, math.inf
+    input = rows([-nan, 5.0 * sign, 0, -inf * sign], slots)
+    src = rows([inf, 1, -nan, inf, 3, 2, -inf]) * sign
+    index = rows([0, 1, 1, 1, 2, 2, 3])
+    results = run(te.scatter, input, 0, index, src, rows([1, 2, inf, 6], slots), reduce)
+    expected = [
+        rows([nan, nan, 3, -inf], slots) * sign,
+        rows([1.0, 0, 0, 3], slots),
+        rows([0, 0, 2, 0, inf, 0, 3]),
+    ]
+    torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("width", [1, 8])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_accumulated_in_float32(device, dtype, width):
+    index = torch.zeros(6144, 1, dtype=torch.long, device=device).expand(-1, width)
+    input = torch.zeros(1, width, dtype=dtype, device=device)
+    src = torch.ones_like(index, dtype=dtype)
+    assert te.scatter(input, 0, index, src, "sum").eq(6144).all()
+    assert te.scatter(input, 0, index, src * 64, "mean", include_self=False).eq(64).all()
+
+
+@pytest.mark.kernels
+def test_integers_keep_all_their_bits(device):
+    index = torch.tensor([0, 0, 1], device=device)
+    input, src = index.new_tensor([2**62 + 1, -8]), index.new_tensor([1, 1, 1])
+    assert te.scatter(input, 0, index, src, "sum").tolist() == [2**62 + 3, -7]
+    assert te.scatter(input, 0, index, src, "mean").tolist() == [(2**62 + 3) // 3, -4]
+    assert te.scatter(input, 0, index, src, "max").tolist() == [2**62 + 1, 1]
+    flags = torch.ones(256, dtype=torch.bool, device=device)
+    output = te.scatter(~flags[:2], 0, index[:1].expand(256), flags, "sum")
+    assert output.view(torch.uint8).tolist() == [1, 0]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_empty_and_scalar_tensors(device, reduce):
+    for input_shape, index_shape in [((0, 3), (0, 3)), ((2, 3), (0, 3)), ((2, 3), (0,))]:
+        input, grad = torch.randn(2, *input_shape, device=device)
+        index = torch.empty(index_shape, dtype=torch.long, device=device)
+        src = torch.randn(4, 3, device=device)
+        results = run(te.scatter, input, 0, index, src, grad, reduce, False)
+        torch.testing.assert_close(results, [input, grad, src * 0], rtol=0, atol=0)
+
+    input, src, grad = torch.randn(3, 1, device=device)
+    index = torch.zeros(1, dtype=torch.long, device=device)
+    expected = run(reference.scatter, input, 0, index, src, grad, reduce)
+    results = run(te.scatter, input[0], -1, index[0], src[0], grad[0], reduce)
+    torch.testing.assert_close(results, [x[0] for x in expected])
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("include_self", [True, False])
+def test_gradients_match_finite_differences(device, reduce, include_self):
+    index = torch.tensor([[0, 1], [0, -3], [2, 1], [0, 3], [2, 0]], device=device)
+    input = torch.randn(4, 3, dtype=torch.float64, device=device)
+    src = torch.randn(6, 3, dtype=torch.float64, device=device)
+    if reduce == "prod":  # slots with one, two and three zeros
+        src[[0, 1, 3, 0, 1, 2], [0, 0, 0, 1, 1, 0]] = 0
+        input[3, 1] = 0
+
+    def function(input, src):
+        return te.scatter(input, 0, index, src, reduce, include_self)
+
+    arguments = input.requires_grad_(), src.requires_grad_()
+    with deterministic():
+        assert torch.autograd.gradcheck(function, arguments)
+        assert torch.autograd.gradgradcheck(function, arguments)
+        assert torch.autograd.gradgradcheck(lambda src: function(input.detach(), src), [src])
+        assert torch.autograd.gradgradcheck(lambda input: function(input, src.detach()), [input])
+
+    output = function(*arguments)
+    grad = torch.randn_like(output)
+    plain = torch.autograd.grad(output, arguments, grad, retain_graph=True)
+    recorded = torch.autograd.grad(output, arguments, grad, create_graph=True)
+    torch.testing.assert_close(recorded, plain)
+
+
+def test_ties_share_evenly_among_the_values_that_took_part(device):
+    input, src = torch.ones(1, device=device), torch.tensor([1.0, 0, 1, 1], device=device)
+    index = torch.zeros(3, dtype=torch.long, device=device)
+    _, *grads = run(te.scatter, input, 0, index, src, input * 6, "max", True)
+    assert [grad.tolist() for grad in grads] == [[2], [2, 0, 2, 0]]
+    _, *grads = run(te.scatter, input, 0, index, src, input * 6, "max", False)
+    assert [grad.tolist() for grad in grads] == [[0], [3, 0, 3, 0]]
