@@ -5,6 +5,7 @@ import pkgutil
 # In a checkout this folder hides the installed one, which holds the compiled library.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from torch_ext import distributed
 from torch_ext._channel_shuffle import ChannelShuffle, channel_shuffle
 from torch_ext._fc_softmax import fc_softmax_loss
 from torch_ext._head import DistributedFCSoftmax
@@ -19,6 +20,7 @@ __all__ = [
     "channel_shuffle",
     "cmake_prefix_path",
     "fc_softmax_loss",
+    "distributed",
     "library_path",
     "maximum",
     "maximum_grad",

@@ -9,10 +9,13 @@ Ops take, and modules store, only a name, which csrc/collectives/group.cpp resol
     "ranks:0,2@7"  the ProcessGroup that c10d calls "7"; in another job, the group for [0, 2]
 """
 
+import atexit
 import operator
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
@@ -136,9 +139,51 @@ def _make_group(name: str) -> None:
             backend,
             dist.PrefixStore(str(generation), store),
             c10d.GroupName(name),
-            timeout=world._get_backend(world._device_types[0]).options._timeout,
+            timeout=timedelta(milliseconds=torch.ops.torch_ext._timeout_ms(world.group_name)),
         )
     finally:
         world.bound_device_id = bound_device
     assert isinstance(group, ProcessGroup)
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+
+
+def _create_shm_backend(options: Any, _: object) -> Any:
+    """Makes a Gloo backend, which C++ wraps if the ranks can share memory."""
+    store, rank, size = options.store, options.group_rank, options.group_size
+    gloo = c10d.ProcessGroupGloo(store, rank, size, timeout=options.timeout)
+    gloo.options.global_ranks_in_group = options.global_ranks_in_group
+    gloo.options.group_name = options.group_id
+    cpu = torch.device("cpu")
+    carrier = ProcessGroup(store, rank, size)
+    carrier._register_backend(cpu, ProcessGroup.BackendType.GLOO, gloo)
+    name = c10d.GroupName(f"carrier@{id(carrier)}")
+    c10d._register_process_group(name, carrier)
+    try:
+        torch.ops.torch_ext._upgrade_to_shm(name)
+    finally:
+        c10d._unregister_process_group(name)
+    return carrier._get_backend(cpu)
+
+
+class _ShmName(str):
+    """Passes the test `backend != "gloo"`, by which monitored_barrier refuses other backends."""
+
+    def __ne__(self, other: object) -> bool:
+        return other not in ("shm", "gloo")
+
+
+class _Plugins(dict[str, Any]):
+    """While keys() shows any plugin, a "cpu:gloo" group is left without a default backend."""
+
+    def keys(self) -> Any:
+        return [name for name in self if name != "SHM"]
+
+
+def register_shm_backend() -> None:
+    dist.Backend.SHM = _ShmName("shm")  # type: ignore[attr-defined]
+    dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+    dist.Backend.register_backend(
+        "shm", _create_shm_backend, extended_api=True, devices=["cpu", "cuda"]
+    )
+    # A thread that frees a tensor while Python shuts down would abort the process.
+    atexit.register(torch.ops.torch_ext._finish_shm_work)

@@ -1,9 +1,12 @@
 #include "collectives/group.h"
 
 #include <ATen/Parallel.h>
+#include <torch/library.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <string>
 #include <utility>
 
@@ -54,17 +57,28 @@ ProcessGroupPtr resolve(std::string_view name) {
 }
 
 c10d::ReduceOp to_reduce_op(Reduction reduction) {
-  switch (reduction) {
-    case Reduction::Mean:
-      return c10d::ReduceOp::AVG;
-    case Reduction::Prod:
-      return c10d::ReduceOp::PRODUCT;
-    case Reduction::Max:
-      return c10d::ReduceOp::MAX;
-    case Reduction::Min:
-      return c10d::ReduceOp::MIN;
+  using Op = c10d::ReduceOp;
+  constexpr std::array kOps{Op::SUM, Op::AVG, Op::PRODUCT, Op::MAX, Op::MIN};
+  return kOps[static_cast<size_t>(reduction)];
+}
+
+// Whether any backend's own reduction will do. Gloo and NCCL lack some dtypes, round 16-bit floats
+// at every hop, and may lose NaN in max and min.
+bool is_portable(ScalarType dtype, Reduction reduction, int64_t ranks) {
+  switch (dtype) {
+    case at::kFloat:
+    case at::kDouble:
+      return reduction != Reduction::Max && reduction != Reduction::Min;
+    case at::kHalf:
+    case at::kBFloat16:
+      return reduction == Reduction::Sum && ranks == 2;
+    case at::kByte:
+    case at::kChar:
+    case at::kInt:
+    case at::kLong:
+      return true;
     default:
-      return c10d::ReduceOp::SUM;
+      return false;
   }
 }
 
@@ -73,11 +87,6 @@ Options blocking() {
   Options options;
   options.asyncOp = false;
   return options;
-}
-
-// NCCL returns no work for a call that it put on the current stream.
-void wait_for(const c10::intrusive_ptr<c10d::Work>& work) {
-  if (work) work->wait();
 }
 
 at::Tensor flat(const at::Tensor& dense) {
@@ -92,34 +101,30 @@ at::Tensor copy_of(const at::Tensor& input) {
   return allocate(input.sym_sizes(), input.options()).copy_(input);
 }
 
-// Reduces the rows of `stack`, seen as [ranks, output.numel()].
-void reduce_stack(const at::Tensor& stack, int64_t ranks, Reduction reduction,
-                  const at::Tensor& output) {
-  const int64_t count = output.numel();
-  if (!stack.is_cpu()) {
-    const at::Tensor rows = stack.view({ranks, count});
-    at::Tensor result = flat(output);
-    if (reduction == Reduction::Sum) at::sum_out(result, rows, 0, false, rows.scalar_type());
-    if (reduction == Reduction::Mean) at::mean_out(result, rows, 0);
-    if (reduction == Reduction::Prod) at::prod_out(result, rows, 0, false, rows.scalar_type());
-    if (reduction == Reduction::Max) at::amax_out(result, rows, 0);
-    if (reduction == Reduction::Min) at::amin_out(result, rows, 0);
-    return;
-  }
-  const auto* rows = static_cast<const char*>(stack.const_data_ptr());
-  auto* result = static_cast<char*>(output.mutable_data_ptr());
+// Dense tensors of the output's size, one for each rank. The output may be one of them.
+void reduce_on_cpu(const std::vector<at::Tensor>& parts, Reduction reduction,
+                   const at::Tensor& output) {
   const int64_t width = output.element_size();
-  at::parallel_for(0, count, int64_t{1} << 17, [&](int64_t begin, int64_t end) {
-    c10::SmallVector<const void*, 8> sources;
-    for (int64_t rank = 0; rank < ranks; ++rank) {
-      sources.push_back(rows + (rank * count + begin) * width);
+  auto* result = static_cast<char*>(output.mutable_data_ptr());
+  at::parallel_for(0, output.numel(), int64_t{1} << 17, [&](int64_t begin, int64_t end) {
+    std::vector<const void*> sources;
+    sources.reserve(parts.size());
+    for (const at::Tensor& part : parts) {
+      sources.push_back(static_cast<const char*>(part.const_data_ptr()) + begin * width);
     }
-    launch_cpu(ReduceRanksArgs{{sources.data(), sources.size()},
-                               result + begin * width,
-                               end - begin,
-                               output.scalar_type(),
+    launch_cpu(ReduceRanksArgs{sources, result + begin * width, end - begin, output.scalar_type(),
                                reduction});
   });
+}
+
+void reduce_rows(const at::Tensor& rows, Reduction reduction, const at::Tensor& output) {
+  if (rows.is_cpu()) return reduce_on_cpu(rows.unbind(), reduction, output);
+  at::Tensor result = flat(output);
+  if (reduction == Reduction::Sum) at::sum_out(result, rows, 0, false, rows.scalar_type());
+  if (reduction == Reduction::Mean) at::mean_out(result, rows, 0);
+  if (reduction == Reduction::Prod) at::prod_out(result, rows, 0, false, rows.scalar_type());
+  if (reduction == Reduction::Max) at::amax_out(result, rows, 0);
+  if (reduction == Reduction::Min) at::amin_out(result, rows, 0);
 }
 
 void check_reducible(const char* op, const at::Tensor& input, Reduction reduction) {
@@ -159,7 +164,8 @@ class PlainTensors {
 // Chooses, for dense tensors, between a backend's own reduction and moving bytes to reduce here.
 class Group::Transport {
  public:
-  explicit Transport(ProcessGroupPtr group) : group_(std::move(group)), ranks_(group_->getSize()) {}
+  explicit Transport(ProcessGroupPtr group)
+      : group_(std::move(group)), rank_(group_->getRank()), ranks_(group_->getSize()) {}
 
   // Gloo would copy device tensors to the host anyway, and there the faster paths apply.
   at::Tensor stage(const at::Tensor& input) const {
@@ -168,6 +174,7 @@ class Group::Transport {
     return (via_host ? input.cpu() : input).contiguous().resolve_conj().resolve_neg();
   }
 
+  // The input may be this rank's block of the output.
   void all_gather(at::Tensor input, at::Tensor output) const {
     // shm compares the ranks' dtypes and sizes. The others know only some dtypes.
     if (kind(input.device()) != Kind::Shm) {
@@ -175,50 +182,67 @@ class Group::Transport {
       input = bytes(input);
       output = bytes(output);
     }
+    if (is_gloo_pair(input)) {
+      const at::Tensor halves = output.view({2, -1});
+      swap(input, halves[1 - rank_]);
+      halves[rank_].copy_(input);
+      return;
+    }
     wait_for(group_->_allgather_base(output, input, blocking<c10d::AllgatherOptions>()));
   }
 
-  void all_to_all(const at::Tensor& input, const at::Tensor& output) const {
+  // `parts` gives the bytes to and from each rank, unless they are equal.
+  void all_to_all(const at::Tensor& input, const at::Tensor& output,
+                  std::vector<int64_t> parts = {}) const {
     if (input.numel() == 0) return;
     at::Tensor sent = bytes(input);
     at::Tensor received = bytes(output);
-    std::vector<int64_t> equal_parts;
-    wait_for(group_->alltoall_base(received, sent, equal_parts, equal_parts,
-                                   blocking<c10d::AllToAllOptions>()));
+    wait_for(
+        group_->alltoall_base(received, sent, parts, parts, blocking<c10d::AllToAllOptions>()));
   }
 
   void reduce_scatter(at::Tensor input, at::Tensor output, Reduction reduction) const {
-    if (reduces_natively(input, reduction)) {
-      auto options = blocking<c10d::ReduceScatterOptions>();
-      options.reduceOp = to_reduce_op(reduction);
-      return wait_for(group_->_reduce_scatter_base(output, input, options));
+    const Kind backend = kind(input.device());
+    if (backend != Kind::Shm && input.numel() == 0) return;
+    // Gloo's own is a whole all-reduce.
+    if (backend == Kind::Shm ||
+        (backend == Kind::Other && is_portable(input.scalar_type(), reduction, ranks_))) {
+      return reduce_natively<c10d::ReduceScatterOptions>(
+          output, reduction, [&](const auto& options) {
+            return group_->_reduce_scatter_base(output, input, options);
+          });
     }
-    const at::Tensor stack = allocate({input.numel()}, input.options());
-    all_to_all(input, stack);
-    reduce_stack(stack, ranks_, reduction, output);
+    if (is_gloo_pair(input)) {
+      std::vector<at::Tensor> halves = input.view({2, -1}).unbind();
+      swap(std::exchange(halves[1 - rank_], output), output);
+      return reduce_on_cpu(halves, reduction, output);
+    }
+    const at::Tensor rows = allocate({ranks_, output.numel()}, input.options());
+    all_to_all(input, rows);
+    reduce_rows(rows, reduction, output);
   }
 
   at::Tensor all_reduce(const at::Tensor& input, Reduction reduction) const {
-    if (reduces_natively(input, reduction)) {
+    if (prefers_native_all_reduce(input, reduction)) {
       std::vector<at::Tensor> in_place{copy_of(input)};
-      auto options = blocking<c10d::AllreduceOptions>();
-      options.reduceOp = to_reduce_op(reduction);
-      wait_for(group_->allreduce(in_place, options));
+      reduce_natively<c10d::AllreduceOptions>(in_place[0], reduction, [&](const auto& options) {
+        return group_->allreduce(in_place, options);
+      });
       return in_place[0];
     }
     const int64_t count = input.numel();
-    if (input.nbytes() * ranks_ <= kLatencyBoundBytes) {
-      const at::Tensor stack = allocate({ranks_ * count}, input.options());
+    if (is_latency_bound(input)) {
+      const at::Tensor rows = allocate({ranks_, count}, input.options());
       at::Tensor output = allocate(input.sym_sizes(), input.options());
-      all_gather(input, stack);
-      reduce_stack(stack, ranks_, reduction, output);
+      all_gather(input, rows);
+      reduce_rows(rows, reduction, output);
       return output;
     }
     const int64_t padding = round_up(count, ranks_) - count;
-    const at::Tensor share = allocate({ceil_div(count, ranks_)}, input.options());
+    const at::Tensor output = allocate({count + padding}, input.options());
+    const at::Tensor share = output.view({ranks_, -1})[rank_];
     reduce_scatter(padding == 0 ? input : at::constant_pad_nd(flat(input), {0, padding}), share,
                    reduction);
-    at::Tensor output = allocate({count + padding}, input.options());
     all_gather(share, output);
     return output.resize_(input.sizes());
   }
@@ -234,31 +258,64 @@ class Group::Transport {
     return name == "shm" || name == "gloo" ? Kind::Gloo : Kind::Other;
   }
 
-  // Gloo's reductions are slower than an exchange of bytes. NCCL's round 16-bit floats at every
-  // hop, and may lose NaN in max and min.
-  bool reduces_natively(const at::Tensor& input, Reduction reduction) const {
-    const Kind backend = kind(input.device());
-    if (backend != Kind::Other) return backend == Kind::Shm;
-    if (input.numel() == 0) return false;
-    const bool is_arithmetic = reduction == Reduction::Sum || reduction == Reduction::Prod;
-    switch (input.scalar_type()) {
-      case at::kFloat:
-      case at::kDouble:
-        return is_arithmetic;
-      case at::kHalf:
-      case at::kBFloat16:
-        return is_arithmetic && ranks_ == 2;
-      case at::kByte:
-      case at::kChar:
-      case at::kInt:
-      case at::kLong:
-        return true;
-      default:
-        return false;
+  // NCCL returns no work for a call that it put on the current stream.
+  void wait_for(const c10::intrusive_ptr<c10d::Work>& work) const {
+    try {
+      if (work) work->wait();
+    } catch (const std::exception&) {
+      if (kind(at::kCPU) == Kind::Gloo) hang_up();
+      throw;
     }
   }
 
+  // In Gloo's rings only a dead rank's neighbours notice, and the rest wait for them until the
+  // timeout. A receive that times out closes all of this rank's connections, which tells the rest.
+  void hang_up() const {
+    std::vector<at::Tensor> never_sent{at::empty({1})};
+    for (int peer = 0; peer < ranks_; ++peer) {
+      try {
+        if (peer != rank_)
+          group_->recv(never_sent, peer, INT_MAX)->wait(std::chrono::milliseconds(1));
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): failing is the aim
+      }
+    }
+  }
+
+  // Two ranks can do without the scratch tensors through which Gloo copies everything.
+  bool is_gloo_pair(const at::Tensor& input) const {
+    return ranks_ == 2 && input.is_cpu() && kind(at::kCPU) == Kind::Gloo;
+  }
+
+  void swap(const at::Tensor& sent, const at::Tensor& received) const {
+    std::vector<int64_t> parts(2);
+    parts[1 - rank_] = static_cast<int64_t>(sent.nbytes());
+    all_to_all(sent, received, parts);
+  }
+
+  bool is_latency_bound(const at::Tensor& input) const {
+    return input.nbytes() * ranks_ <= kLatencyBoundBytes;
+  }
+
+  bool prefers_native_all_reduce(const at::Tensor& input, Reduction reduction) const {
+    const Kind backend = kind(input.device());
+    // It works in place, so for large inputs its two halves are faster by a copy.
+    if (backend == Kind::Shm) return is_latency_bound(input) || input.numel() % ranks_ != 0;
+    if (input.numel() == 0 || !is_portable(input.scalar_type(), reduction, ranks_)) return false;
+    return backend == Kind::Other || (ranks_ > 2 && !is_latency_bound(input));
+  }
+
+  template <class Options, class Call>
+  void reduce_natively(const at::Tensor& output, Reduction reduction, const Call& call) const {
+    // Not every backend has a mean.
+    const bool divides = reduction == Reduction::Mean && kind(output.device()) != Kind::Shm;
+    auto options = blocking<Options>();
+    options.reduceOp = to_reduce_op(divides ? Reduction::Sum : reduction);
+    wait_for(call(options));
+    if (divides) output.div_(ranks_);
+  }
+
   ProcessGroupPtr group_;
+  int rank_;
   int64_t ranks_;
 };
 
@@ -322,6 +379,16 @@ at::Tensor Group::all_to_all(const at::Tensor& input) const {
   const at::Tensor output = allocate(input.sym_sizes(), staged.options());
   transport_->all_to_all(staged, output);
   return output.to(input.device());
+}
+
+// Python cannot read a backend's timeout, which the groups made for rank lists inherit.
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  library.def("_timeout_ms(str group) -> int", [](std::string_view name) -> int64_t {
+    const ProcessGroupPtr group = resolve(name);
+    return group->getBackend(group->getDeviceTypes().at(0).type())
+        ->getBackendOptions()
+        ->timeout.count();
+  });
 }
 
 }  // namespace torch_ext

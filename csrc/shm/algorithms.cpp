@@ -1,0 +1,126 @@
+#include "shm/algorithms.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace torch_ext::shm {
+namespace {
+
+// The most that one rank sends to another in a round: it should fit the L2 cache twice.
+constexpr size_t kPieceBytes = size_t{256} << 10;
+// Cuts fall on cache lines, and so between elements of any dtype.
+constexpr size_t kCutBytes = 64;
+// Up to here an all-reduce is cheaper in one round, with every rank reducing all of it.
+constexpr size_t kOneRoundBytes = size_t{16} << 10;
+
+void transfer(std::byte* to, const std::byte* from, size_t bytes) {
+  if (to != from && bytes > 0) std::memcpy(to, from, bytes);
+}
+
+// Calls step(offset, length), once even for no bytes.
+template <class Step>
+void in_pieces(size_t bytes, size_t piece, const Step& step) {
+  size_t offset = 0;
+  do {
+    step(offset, std::min(piece, bytes - offset));
+    offset += piece;
+  } while (offset < bytes);
+}
+
+// The piece size when an outbox holds one for each rank.
+size_t addressed_piece(const Channel& channel) {
+  return std::min(kPieceBytes, Channel::kBoxBytes / channel.size() / kCutBytes * kCutBytes);
+}
+
+// Reduces this rank's own piece with those at `position` in the other ranks' boxes.
+class Combiner {
+ public:
+  Combiner(const Channel& channel, const Reduce& reduce)
+      : channel_(channel), reduce_(reduce), sources_(channel.size()) {}
+
+  void operator()(const std::byte* own, size_t position, std::byte* output, size_t bytes) {
+    if (channel_.size() == 1) return transfer(output, own, bytes);
+    for (int rank = 0; rank < channel_.size(); ++rank) {
+      sources_[rank] = rank == channel_.rank() ? own : channel_.inbox(rank) + position;
+    }
+    reduce_(sources_, output, bytes);
+  }
+
+ private:
+  const Channel& channel_;
+  const Reduce& reduce_;
+  std::vector<const void*> sources_;
+};
+
+template <class Body>
+void for_other_ranks(const Channel& channel, const Body& body) {
+  for (int step = 1; step < channel.size(); ++step) body((channel.rank() + step) % channel.size());
+}
+
+}  // namespace
+
+void broadcast(Channel& channel, std::byte* data, size_t bytes, int root) {
+  in_pieces(bytes, kPieceBytes, [&](size_t offset, size_t length) {
+    if (channel.rank() == root) transfer(channel.outbox(), data + offset, length);
+    channel.exchange();
+    if (channel.rank() != root) transfer(data + offset, channel.inbox(root), length);
+  });
+}
+
+void all_gather(Channel& channel, const std::byte* input, std::span<std::byte* const> outputs,
+                size_t bytes) {
+  in_pieces(bytes, kPieceBytes, [&](size_t offset, size_t length) {
+    transfer(channel.outbox(), input + offset, length);
+    channel.exchange();
+    transfer(outputs[channel.rank()] + offset, input + offset, length);
+    for_other_ranks(
+        channel, [&](int rank) { transfer(outputs[rank] + offset, channel.inbox(rank), length); });
+  });
+}
+
+void reduce_scatter(Channel& channel, std::span<std::byte* const> inputs, std::byte* output,
+                    size_t bytes, const Reduce& reduce) {
+  Combiner combine(channel, reduce);
+  const size_t piece = addressed_piece(channel);
+  in_pieces(bytes, piece, [&](size_t offset, size_t length) {
+    for_other_ranks(channel, [&](int rank) {
+      transfer(channel.outbox() + rank * piece, inputs[rank] + offset, length);
+    });
+    channel.exchange();
+    combine(inputs[channel.rank()] + offset, channel.rank() * piece, output + offset, length);
+  });
+}
+
+void all_reduce(Channel& channel, std::byte* data, size_t bytes, const Reduce& reduce) {
+  Combiner combine(channel, reduce);
+  const size_t size = channel.size();
+  if (size <= 2 || bytes <= kOneRoundBytes) {
+    return in_pieces(bytes, kPieceBytes, [&](size_t offset, size_t length) {
+      transfer(channel.outbox(), data + offset, length);
+      channel.exchange();
+      combine(data + offset, 0, data + offset, length);
+    });
+  }
+  // Each rank reduces one share of a stretch, then all collect the shares.
+  in_pieces(bytes, addressed_piece(channel) * size, [&](size_t offset, size_t length) {
+    const size_t share = (length + size * kCutBytes - 1) / (size * kCutBytes) * kCutBytes;
+    const auto start = [&](int rank) { return std::min(rank * share, length); };
+    const auto extent = [&](int rank) { return start(rank + 1) - start(rank); };
+    const int self = channel.rank();
+    std::byte* stretch = data + offset;
+
+    for_other_ranks(channel, [&](int rank) {
+      transfer(channel.outbox() + start(rank), stretch + start(rank), extent(rank));
+    });
+    channel.exchange();
+    combine(stretch + start(self), start(self), stretch + start(self), extent(self));
+    transfer(channel.outbox(), stretch + start(self), extent(self));
+    channel.exchange();
+    for_other_ranks(channel, [&](int rank) {
+      transfer(stretch + start(rank), channel.inbox(rank), extent(rank));
+    });
+  });
+}
+
+}  // namespace torch_ext::shm

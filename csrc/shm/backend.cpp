@@ -1,0 +1,391 @@
+// The "shm" backend of torch.distributed: shared memory where it applies, and Gloo for the rest.
+#include <ATen/ThreadLocalState.h>
+#include <torch/library.h>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#include <atomic>
+#include <system_error>
+#include <utility>
+
+#include "shm/channel.h"
+#include "shm/request.h"
+#include "shm/sequencer.h"
+
+namespace torch_ext::shm {
+namespace {
+
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using Tensors = std::vector<at::Tensor>;
+using std::chrono::milliseconds;
+
+BackendPtr with_shared_memory(const BackendPtr& gloo);
+
+class Work final : public c10d::Work {
+ public:
+  Work(int rank, const char* name, Tensors outputs)
+      : c10d::Work(rank, c10d::OpType::UNKNOWN, (std::string("shm:") + name).c_str()),
+        outputs_(std::move(outputs)) {}
+
+  Tensors result() override {
+    TORCH_CHECK(isCompleted(), "shm: expected wait() to be called before result()");
+    return outputs_;
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+
+  void complete(const std::exception_ptr& error) {
+    if (error) {
+      future_->setError(error);
+    } else {
+      future_->markCompleted(outputs_);
+    }
+    finish(error);
+  }
+
+ private:
+  Tensors outputs_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_ =
+      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+};
+
+std::optional<Reduction> to_reduction(const c10d::ReduceOp& op) {
+  if (op == c10d::ReduceOp::SUM) return Reduction::Sum;
+  if (op == c10d::ReduceOp::AVG) return Reduction::Mean;
+  if (op == c10d::ReduceOp::PRODUCT) return Reduction::Prod;
+  if (op == c10d::ReduceOp::MAX) return Reduction::Max;
+  if (op == c10d::ReduceOp::MIN) return Reduction::Min;
+  return std::nullopt;
+}
+
+// These give no operands for lists that do not match, which leaves the error to Gloo.
+std::vector<Operands> each_alone(const Tensors& own) {
+  std::vector<Operands> operands;
+  for (const at::Tensor& tensor : own) operands.push_back({tensor, {}});
+  return operands;
+}
+
+std::vector<Operands> pairwise(const Tensors& own, const Tensors& wholes) {
+  if (own.size() != wholes.size()) return {};
+  std::vector<Operands> operands;
+  for (size_t i = 0; i < own.size(); ++i) operands.push_back({own[i], {wholes[i]}});
+  return operands;
+}
+
+std::vector<Operands> listed(const Tensors& own, const std::vector<Tensors>& lists, size_t ranks) {
+  if (own.size() != 1 || lists.size() != 1 || lists[0].size() != ranks) return {};
+  return {{own[0], lists[0]}};
+}
+
+class Backend final : public c10d::Backend {
+ public:
+  Backend(BackendPtr gloo, std::shared_ptr<Channel> channel)
+      : c10d::Backend(gloo->getRank(), gloo->getSize()),
+        gloo_(std::move(gloo)),
+        channel_(std::move(channel)),
+        timeout_(gloo_->getBackendOptions()->timeout) {}
+
+  ~Backend() override { sequencer_->close(); }
+
+  // NOLINTNEXTLINE(readability-const-return-type): the base class says so
+  const std::string getBackendName() const override { return "shm"; }
+
+  // Through shared memory, unless the arguments need Gloo.
+
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+    const bool is_single = tensors.size() == 1 && options.rootTensor == 0;
+    return route(
+        {Collective::Broadcast, each_alone(is_single ? tensors : Tensors()), {}, options.rootRank},
+        options, [&] { return gloo_->broadcast(tensors, options); });
+  }
+
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    return route({Collective::AllReduce, each_alone(tensors.size() == 1 ? tensors : Tensors()),
+                  to_reduction(options.reduceOp)},
+                 options, [&] { return gloo_->allreduce(tensors, options); });
+  }
+
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override {
+    return route({Collective::AllReduce, each_alone(tensors), to_reduction(options.reduceOp)},
+                 options, [&] { return gloo_->allreduce_coalesced(tensors, options); });
+  }
+
+  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& options) override {
+    return route({Collective::AllGather, listed(inputs, outputs, size_)}, options,
+                 [&] { return gloo_->allgather(outputs, inputs, options); });
+  }
+
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override {
+    return route({Collective::AllGather, {{input, {output}}}}, options, [&] {
+      // Gloo takes only concatenated outputs, which SyncBatchNorm knows of "gloo" but not of "shm".
+      const bool can_flatten = input.is_contiguous() && output.is_contiguous();
+      at::Tensor whole = can_flatten ? output.view(-1) : output;
+      at::Tensor own = can_flatten ? input.view(-1) : input;
+      return gloo_->_allgather_base(whole, own, options);
+    });
+  }
+
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override {
+    return route({Collective::AllGather, pairwise(inputs, outputs)}, options,
+                 [&] { return gloo_->allgather_into_tensor_coalesced(outputs, inputs, options); });
+  }
+
+  WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                         const c10d::ReduceScatterOptions& options) override {
+    return route(
+        {Collective::ReduceScatter, listed(outputs, inputs, size_), to_reduction(options.reduceOp)},
+        options, [&] { return gloo_->reduce_scatter(outputs, inputs, options); });
+  }
+
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override {
+    return route({Collective::ReduceScatter, {{output, {input}}}, to_reduction(options.reduceOp)},
+                 options, [&] { return gloo_->_reduce_scatter_base(output, input, options); });
+  }
+
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override {
+    return route(
+        {Collective::ReduceScatter, pairwise(outputs, inputs), to_reduction(options.reduceOp)},
+        options, [&] { return gloo_->reduce_scatter_tensor_coalesced(outputs, inputs, options); });
+  }
+
+  // Like Gloo's, it first waits for this rank's earlier collectives.
+  WorkPtr barrier(const c10d::BarrierOptions& options) override {
+    return start("barrier", {}, options,
+                 [earlier = unfinished_work()](Channel& channel, milliseconds timeout) {
+                   for (const WorkPtr& work : earlier) work->wait();
+                   meet(channel, "barrier", timeout);
+                 });
+  }
+
+  // Through Gloo.
+
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    return forward("all_reduce", options,
+                   [&] { return gloo_->allreduce_sparse(tensors, options); });
+  }
+
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    return forward("reduce", options, [&] { return gloo_->reduce(tensors, options); });
+  }
+
+  WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override {
+    return forward("all_gather", options,
+                   [&] { return gloo_->allgather_coalesced(outputs, inputs, options); });
+  }
+
+  WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override {
+    return forward("gather", options, [&] { return gloo_->gather(outputs, inputs, options); });
+  }
+
+  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                  const c10d::ScatterOptions& options) override {
+    return forward("scatter", options, [&] { return gloo_->scatter(outputs, inputs, options); });
+  }
+
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                        std::vector<int64_t>& input_splits,
+                        const c10d::AllToAllOptions& options) override {
+    return forward("all_to_all", options, [&] {
+      return gloo_->alltoall_base(output, input, output_splits, input_splits, options);
+    });
+  }
+
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override {
+    return forward("all_to_all", options,
+                   [&] { return gloo_->alltoall(outputs, inputs, options); });
+  }
+
+  WorkPtr send(Tensors& tensors, int destination, int tag) override {
+    return gloo_->send(tensors, destination, tag);
+  }
+
+  WorkPtr recv(Tensors& tensors, int source, int tag) override {
+    return gloo_->recv(tensors, source, tag);
+  }
+
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override {
+    return gloo_->recvAnysource(tensors, tag);
+  }
+
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override {
+    gloo_->monitoredBarrier(options, wait_all_ranks);
+  }
+
+  // The group's settings and lifetime.
+
+  c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_->getBackendOptions(); }
+  void setSequenceNumberForGroup() override { gloo_->setSequenceNumberForGroup(); }
+  uint64_t getSequenceNumberForGroup() override { return gloo_->getSequenceNumberForGroup(); }
+  void enableCollectivesTiming() override { gloo_->enableCollectivesTiming(); }
+  bool supportsSplitting() const override { return gloo_->supportsSplitting(); }
+
+  BackendPtr split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+                   const c10::intrusive_ptr<Options>& options) override {
+    const BackendPtr part = gloo_->split(store, ranks, options);
+    return part ? with_shared_memory(part) : part;
+  }
+
+  BackendPtr merge(const c10::intrusive_ptr<c10d::Store>& store,
+                   const c10::intrusive_ptr<Options>& options, const int& rank,
+                   const int& size) override {
+    return with_shared_memory(gloo_->merge(store, options, rank, size));
+  }
+
+  void setTimeout(milliseconds timeout) override {
+    timeout_ = timeout;
+    gloo_->setTimeout(timeout);
+  }
+
+  void abort() override {
+    channel_->abort();
+    gloo_->abort();
+  }
+
+  void shutdown() override {
+    sequencer_->drain();
+    gloo_->shutdown();
+  }
+
+ private:
+  static void meet(Channel& channel, std::string_view name, milliseconds timeout) {
+    channel.begin({.name = name}, timeout);
+    channel.exchange();
+  }
+
+  template <class CallOptions, class ViaGloo>
+  WorkPtr route(Request request, const CallOptions& options, const ViaGloo& via_gloo) {
+    const char* name = request.name();
+    if (!request.is_supported(size_)) return forward(name, options, via_gloo);
+    Tensors outputs = request.outputs();
+    return start(name, std::move(outputs), options,
+                 [request = std::move(request)](Channel& channel, milliseconds timeout) {
+                   request.run(channel, timeout);
+                 });
+  }
+
+  // The ranks first meet in shared memory, or one that has made a different call would wait there
+  // until the timeout.
+  template <class CallOptions, class ViaGloo>
+  WorkPtr forward(const char* name, const CallOptions& options, const ViaGloo& via_gloo) {
+    start("announce", {}, options, [name](Channel& channel, milliseconds timeout) {
+      meet(channel, std::string(name) + " via Gloo", timeout);
+    });
+    WorkPtr work = via_gloo();
+    remember(work);
+    return work;
+  }
+
+  using Step = std::function<void(Channel&, milliseconds)>;
+
+  template <class CallOptions>
+  WorkPtr start(const char* name, Tensors outputs, const CallOptions& options, Step step) {
+    return start(name, std::move(outputs), options.asyncOp, options.timeout, std::move(step));
+  }
+
+  WorkPtr start(const char* name, Tensors outputs, bool is_async, milliseconds timeout, Step step) {
+    if (timeout == c10d::kUnsetTimeout) timeout = timeout_;
+    auto work = c10::make_intrusive<Work>(rank_, name, std::move(outputs));
+    if (!is_async) {
+      sequencer_->run([&] { step(*channel_, timeout); });
+      work->complete(nullptr);
+      return work;
+    }
+    remember(work);
+    sequencer_->submit(
+        [step = std::move(step), channel = channel_, timeout] { step(*channel, timeout); },
+        [work, callers_state = at::ThreadLocalState()](const std::exception_ptr& error) {
+          const at::ThreadLocalStateGuard for_callbacks(callers_state);
+          work->complete(error);
+        });
+    return work;
+  }
+
+  void remember(const WorkPtr& work) {
+    const std::scoped_lock lock(mutex_);
+    // Pruning only when the list is full keeps the cost of a call constant.
+    if (started_.size() == started_.capacity()) {
+      std::erase_if(started_, [](const auto& weak) { return weak.expired(); });
+      started_.reserve(2 * started_.size());
+    }
+    started_.emplace_back(work);
+  }
+
+  std::vector<WorkPtr> unfinished_work() {
+    std::unique_lock lock(mutex_);
+    const auto started = std::exchange(started_, {});
+    lock.unlock();
+    std::vector<WorkPtr> unfinished;
+    for (const auto& weak : started) {
+      WorkPtr work = weak.lock();
+      if (work && !work->isCompleted()) unfinished.push_back(std::move(work));
+    }
+    return unfinished;
+  }
+
+  BackendPtr gloo_;
+  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Sequencer> sequencer_ = std::make_shared<Sequencer>();
+  std::atomic<milliseconds> timeout_;
+  std::mutex mutex_;
+  std::vector<c10::weak_intrusive_ptr<c10d::Work>> started_;
+};
+
+// Rank 0 makes a segment and the others open it. Unless all succeed, all stay with Gloo.
+BackendPtr with_shared_memory(const BackendPtr& gloo) {
+  const int rank = gloo->getRank();
+  const size_t bytes = Channel::segment_bytes(gloo->getSize());
+  Segment::Address address{};
+  std::shared_ptr<Channel> channel;
+  const auto connect = [&] {
+    try {
+      auto segment = rank == 0 ? Segment::create(bytes) : Segment::open(address, bytes);
+      if (!segment) return;
+      address = segment->address();
+      channel = std::make_shared<Channel>(std::move(segment), rank, gloo->getSize());
+    } catch (const std::system_error& error) {
+      TORCH_WARN("shm: no shared memory (", error.what(), "), so this group uses Gloo");
+    }
+  };
+  const auto as_tensors = [](auto& value) {
+    return Tensors{at::from_blob(&value, {sizeof(value)}, at::kByte)};
+  };
+
+  if (rank == 0) connect();
+  Tensors message = as_tensors(address);
+  gloo->broadcast(message)->wait();
+  if (rank != 0) connect();
+
+  bool all_connected = channel != nullptr;
+  message = as_tensors(all_connected);
+  c10d::AllreduceOptions options;
+  options.reduceOp = c10d::ReduceOp::MIN;
+  gloo->allreduce(message, options)->wait();
+  if (!all_connected) return gloo;
+  return c10::make_intrusive<Backend>(gloo, std::move(channel));
+}
+
+// Python passes backends in and out inside a scratch group, so the library needs no binding.
+void upgrade_to_shm(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+  const BackendPtr backend = with_shared_memory(group->getBackend(at::kCPU));
+  group->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM, backend);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  library.def("_upgrade_to_shm(str group) -> ()", [](std::string_view name) {
+    upgrade_to_shm(c10d::resolve_process_group(std::string(name)));
+  });
+  library.def("_finish_shm_work() -> ()", [] { Sequencer::drain_all(); });
+}
+
+}  // namespace torch_ext::shm

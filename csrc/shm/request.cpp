@@ -1,0 +1,165 @@
+#include "shm/request.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "collectives/kernels.h"
+#include "core/launch.h"
+#include "shm/algorithms.h"
+
+namespace torch_ext::shm {
+namespace {
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_quantized() &&
+         !tensor.is_nested();
+}
+
+std::byte* data(const at::Tensor& tensor) {
+  return static_cast<std::byte*>(tensor.mutable_data_ptr());
+}
+
+bool overlap(const std::byte* first, const std::byte* second, size_t bytes) {
+  return first < second + bytes && second < first + bytes;
+}
+
+// Contiguous stand-ins for the tensors that need them.
+class Staging {
+ public:
+  std::byte* input(const at::Tensor& tensor) {
+    return tensor.is_contiguous() ? data(tensor) : stand_in(tensor, false);
+  }
+  std::byte* output(const at::Tensor& tensor) {
+    return tensor.is_contiguous() ? data(tensor) : stand_in(tensor, true);
+  }
+
+  std::byte* stand_in(const at::Tensor& tensor, bool is_output) {
+    // Only in this mode can any tensor be written, whatever mode or thread it was made in.
+    const c10::InferenceMode writes_anything;
+    copies_.push_back({tensor, tensor.clone(at::MemoryFormat::Contiguous), is_output});
+    return data(copies_.back().dense);
+  }
+
+  void write_back() const {
+    for (const Copy& copy : copies_) {
+      const c10::InferenceMode writes_anything;
+      const at::AutoDispatchBelowADInplaceOrView keeps_version;
+      if (copy.is_output) copy.original.copy_(copy.dense);
+    }
+  }
+
+ private:
+  struct Copy {
+    at::Tensor original;
+    at::Tensor dense;
+    bool is_output;
+  };
+  std::vector<Copy> copies_;
+};
+
+void run_one(const Request& request, const Operands& operands, Channel& channel, const Call& call,
+             std::chrono::milliseconds timeout) {
+  const at::Tensor& own = operands.own;
+  const size_t bytes = own.nbytes();
+  const bool gathers = request.collective == Collective::AllGather;
+  const bool only_reads = gathers || request.root == channel.rank();
+
+  Staging staging;
+  c10::SmallVector<std::byte*, 8> blocks;
+  for (const at::Tensor& block : operands.blocks) {
+    blocks.push_back(gathers ? staging.output(block) : staging.input(block));
+  }
+  while (!blocks.empty() && std::ssize(blocks) < channel.size()) {
+    blocks.push_back(blocks.back() + bytes);
+  }
+  std::byte* lone = only_reads ? staging.input(own) : staging.output(own);
+  for (int rank = 0; rank < std::ssize(blocks); ++rank) {
+    const bool in_place = rank == channel.rank() && lone == blocks[rank];
+    if (!in_place && overlap(lone, blocks[rank], bytes)) lone = staging.stand_in(own, !only_reads);
+  }
+
+  const Reduce reduce = [&](std::span<const void* const> sources, void* output, size_t length) {
+    launch_cpu(ReduceRanksArgs{sources, output, static_cast<int64_t>(length / own.itemsize()),
+                               own.scalar_type(), request.reduction.value()});
+  };
+  const std::span<std::byte* const> block_span(blocks.data(), blocks.size());
+  channel.begin(call, timeout);
+  switch (request.collective) {
+    case Collective::Broadcast:
+      broadcast(channel, lone, bytes, static_cast<int>(request.root));
+      break;
+    case Collective::AllReduce:
+      all_reduce(channel, lone, bytes, reduce);
+      break;
+    case Collective::AllGather:
+      all_gather(channel, lone, block_span, bytes);
+      break;
+    case Collective::ReduceScatter:
+      reduce_scatter(channel, block_span, lone, bytes, reduce);
+      break;
+  }
+  staging.write_back();
+}
+
+}  // namespace
+
+const char* Request::name() const {
+  constexpr std::array kNames{"broadcast", "all_reduce", "all_gather", "reduce_scatter"};
+  return kNames[static_cast<size_t>(collective)];
+}
+
+bool Request::is_supported(int size) const {
+  if (collective == Collective::Broadcast && (root < 0 || root >= size)) return false;
+  const bool reduces =
+      collective == Collective::AllReduce || collective == Collective::ReduceScatter;
+  const bool has_blocks =
+      collective == Collective::AllGather || collective == Collective::ReduceScatter;
+  const auto is_valid = [&](const Operands& tensors) {
+    const at::Tensor& own = tensors.own;
+    if (!is_plain(own)) return false;
+    if (reduces && (!reduction || !can_reduce(own.scalar_type()))) return false;
+    if (reduction == Reduction::Mean && !own.is_floating_point()) return false;
+    const int64_t count = std::ssize(tensors.blocks);
+    if (has_blocks && count != 1 && count != size) return false;
+    return std::ranges::all_of(tensors.blocks, [&](const at::Tensor& block) {
+      return is_plain(block) && block.dtype() == own.dtype() &&
+             block.numel() * count == own.numel() * size;
+    });
+  };
+  return !operands.empty() && std::ranges::all_of(operands, is_valid);
+}
+
+std::vector<at::Tensor> Request::outputs() const {
+  std::vector<at::Tensor> tensors;
+  for (const auto& [own, blocks] : operands) {
+    if (collective == Collective::AllGather) {
+      tensors.insert(tensors.end(), blocks.begin(), blocks.end());
+    } else {
+      tensors.push_back(own);
+    }
+  }
+  return tensors;
+}
+
+void Request::run(Channel& channel, std::chrono::milliseconds timeout) const {
+  constexpr std::array kOps{"sum", "mean", "prod", "max", "min"};
+  for (const Operands& tensors : operands) {
+    const bool scatters = collective == Collective::ReduceScatter;
+    const Call call{
+        .name = {name()},
+        .dtype = {c10::toString(tensors.own.scalar_type())},
+        .op = {reduction ? kOps[static_cast<size_t>(*reduction)] : ""},
+        .elements = tensors.own.numel() * (scatters ? channel.size() : 1),
+        .root = root,
+        .tensors = std::ssize(operands),
+    };
+    run_one(*this, tensors, channel, call, timeout);
+  }
+}
+
+}  // namespace torch_ext::shm
