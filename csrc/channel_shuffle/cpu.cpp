@@ -18,6 +18,7 @@ namespace {
 
 constexpr int64_t kBytesPerThread = 64 << 10;
 constexpr int64_t kRowsWorthAPlan = 8;
+constexpr int64_t kPrefetchBytes = 4 << 10;
 
 int64_t output_channels(const Args& args) {
   return args.outputs[0].channels + args.outputs[1].channels;
@@ -156,7 +157,9 @@ int64_t row_extent(const Input& input, int word_bytes) {
 template <class Picker>
 class RowPlan {
  public:
-  explicit RowPlan(const Args& args) {
+  explicit RowPlan(const Args& args)
+      : rows_ahead_(
+            std::max<int64_t>(8, kPrefetchBytes / (output_channels(args) * args.word_bytes))) {
     const int64_t lanes = kWidth / args.word_bytes;
     pieces_.reserve(output_channels(args) / lanes + 2);
     windows_.reserve(2 * pieces_.capacity());
@@ -177,12 +180,16 @@ class RowPlan {
       typename Picker::Register results[kRows] = {};
       for (const Window* stop = window + piece.windows; window != stop; ++window) {
         const char* from = window->data + row * window->row_stride;
-        for (int k = 0; k < kRows; ++k)
-          window->picker.pick(results[k], from + k * window->row_stride);
+        for (int k = 0; k < kRows; ++k, from += window->row_stride) {
+          __builtin_prefetch(from + rows_ahead_ * window->row_stride);
+          window->picker.pick(results[k], from);
+        }
       }
       const Piece place = piece;  // a copy, which the stores cannot alias
       for (int k = 0; k < kRows; ++k) {
-        Picker::store(place.data + (row + k) * place.row_stride, results[k], place.bytes);
+        char* to = place.data + (row + k) * place.row_stride;
+        __builtin_prefetch(to + rows_ahead_ * place.row_stride, /*for writing*/ 1);
+        Picker::store(to, results[k], place.bytes);
       }
     }
   }
@@ -228,6 +235,7 @@ class RowPlan {
                        static_cast<int>(windows_.size() - earlier)});
   }
 
+  int64_t rows_ahead_;  // the hardware does not foresee the hops between rows
   std::vector<Window> windows_;
   std::vector<Piece> pieces_;
 };

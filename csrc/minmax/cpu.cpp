@@ -1,4 +1,4 @@
-// The shape is cut into tiles that fit the first-level cache, and the arithmetic sees only flat
+// The shape is cut into tiles that fit in cache, and the arithmetic sees only flat
 // arrays. An operand that is not flat over a tile is copied through a buffer. Tiles that share a
 // broadcast input follow each other, so its buffer is filled once, and its gradient's summed once.
 #include <ATen/Parallel.h>
@@ -14,7 +14,8 @@ namespace torch_ext {
 namespace minmax {
 namespace {
 
-constexpr int64_t kTileBytes = 8 << 10;
+constexpr int64_t kBufferBytes = 32 << 10;
+constexpr int64_t kLongLine = 256;  // buffering lines this long costs less than hopping
 constexpr int64_t kBytesPerThread = 32 << 10;
 constexpr int64_t kTransposedWidth = 64;
 constexpr int64_t kTilesPerFloatSum = 64;  // then it moves to a double, before rounding adds up
@@ -110,11 +111,33 @@ void copy_tile(Tile tile, To* to, Extents to_strides, const From* from, const in
   });
 }
 
-// Tiles are numbered with the repeating dimensions varying fastest. A `run` is the tiles that
-// differ only in those.
+// The length of the fewest near-equal parts that are no longer than `most`, so that tiles are of
+// like cost. Long parts are whole cache lines.
+int64_t even_part(int64_t size, int64_t most) {
+  const int64_t part = ceil_div(size, ceil_div(size, most));
+  return std::min({round_up(part, 64), size, most});
+}
+
+// Whether tiles that share a broadcast input lie apart, in a tensor too large for the near caches.
+// Prefetching starts anew after each hop, so such tiles are best long.
+bool hops(const Args& args, int64_t capacity) {
+  int64_t count = 1;
+  bool apart = false;
+  bool varies = false;
+  for (int dim = 0; dim < args.dims; count *= args.sizes[dim++]) {
+    apart |= args.repeats[dim] && varies && count > capacity / 4;
+    varies |= !args.repeats[dim];
+  }
+  return apart && count > 64 * capacity;
+}
+
+// A `run` is the tiles that differ only in the repeating dimensions. Where they gain by sharing a
+// buffer, they are numbered consecutively.
 class Tiling {
  public:
   Tiling(const Args& args, int64_t capacity) : args_(args) {
+    const bool shares = args.summed != kNone || args.sizes[0] < kLongLine;
+    if (!shares || !hops(args, capacity)) capacity /= 4;  // to stay in the first-level cache
     extents_.fill(1);
     int across = kNone;
     for (const Input& input : args.inputs) {
@@ -127,7 +150,7 @@ class Tiling {
     }
     for (int dim = 0; dim < args.dims; ++dim) {
       if (dim != across) {
-        extents_[dim] = std::min(args.sizes[dim], capacity);
+        extents_[dim] = even_part(args.sizes[dim], capacity);
         capacity /= extents_[dim];
       }
       counts_[dim] = ceil_div(args.sizes[dim], extents_[dim]);
@@ -136,10 +159,10 @@ class Tiling {
     }
     int place = 0;
     for (int dim = args.dims - 1; dim >= 0; --dim) {
-      if (args.repeats[dim]) order_[place++] = dim;
+      if (shares && args.repeats[dim]) order_[place++] = dim;
     }
     for (int dim = 0; dim < args.dims; ++dim) {
-      if (!args.repeats[dim]) order_[place++] = dim;
+      if (!shares || !args.repeats[dim]) order_[place++] = dim;
     }
   }
 
@@ -194,7 +217,7 @@ int64_t compute(const Args& args, const FlatArrays<T> arrays, int64_t at, int64_
 }
 
 template <class T>
-constexpr int64_t kCapacity = kTileBytes / sizeof(Accumulator<T>);
+constexpr int64_t kCapacity = kBufferBytes / sizeof(Accumulator<T>);
 
 // One thread's buffers.
 template <class T, bool kBackward>
