@@ -61,8 +61,15 @@ void run_and_check(Channel& channel, int call, unsigned kind, size_t count) {
   } else if (kind == 2) {
     reduce_scatter(channel, blocks, raw(own), bytes, add);
     expect(own.data(), ranks_summed, rank * count);
+  } else if (kind == 3) {
+    std::vector<std::span<std::byte>> sent(size, {raw(own), bytes});
+    std::vector<std::span<std::byte>> received;
+    for (std::byte* block : blocks) received.emplace_back(block, bytes);
+    all_to_all(channel, sent, received);
   } else {
     all_gather(channel, raw(own), blocks, bytes);
+  }
+  if (kind >= 3) {
     for (size_t block = 0; block < size; ++block)
       expect(whole.data() + block * count, block + 1, 0);
   }
@@ -83,8 +90,8 @@ void run_rank(Channel& channel) {
   std::mt19937 shared_choices;
   std::mt19937 own_choices(channel.rank());
   for (int call = 0; call < 400; ++call) {
-    const bool is_large = call % 50 < 4;
-    const unsigned kind = is_large ? call % 4 : shared_choices() % 4;
+    const bool is_large = call % 50 < 5;
+    const unsigned kind = is_large ? call % 5 : shared_choices() % 5;
     const size_t count = is_large ? 70'000 + call : shared_choices() % 3000;
     const bool disagrees = call % 37 == 0;
     const auto body = [&channel, call, kind, count, disagrees] {

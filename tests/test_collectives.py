@@ -69,8 +69,10 @@ def check_gradient(call, inputs, where, make_grad=torch.randn_like):
     grads = [make_grad(output, dtype=inputs[0].dtype) for output in outputs]
     torch.autograd.backward(outputs, [grad.double() for grad in grads])
     input = inputs[rank].to(where, copy=True).requires_grad_()
-    (gradient,) = torch.autograd.grad(ours(call, input), input, grads[rank].to(where))
-    assert_close(gradient.cpu(), exact[rank].grad.to(input.dtype), equal_nan=True)
+    output = ours(call, input)
+    for create_graph in [False, True]:
+        (gradient,) = torch.autograd.grad(output, input, grads[rank].to(where), True, create_graph)
+        assert_close(gradient.cpu(), exact[rank].grad.to(input.dtype), equal_nan=True)
 
 
 def check_dtypes(size, where):
@@ -138,11 +140,12 @@ def check_special_values(size, where):
 
 def check_gradients(size, where):
     for call in CALLS:
-        shape = (size, 5) if call[0] == "reduce_scatter" else (7, 1)
+        shape = (size, 1100) if call[0] == "reduce_scatter" else (7, 1)
         check_gradient(call, [draw(shape, torch.float64) for _ in range(size)], where)
-        # Many ties and zeros, and values whose gradients bfloat16 holds exactly.
-        ties = [torch.randint(0, 3, (size, 41)).bfloat16() for _ in range(size)]
-        check_gradient(call, ties, where, torch.ones_like)
+        for dtype in [torch.float32, torch.bfloat16, torch.float16]:
+            # Many ties and zeros, and gradients that every dtype holds exactly.
+            ties = [torch.randint(0, 3, (size, 41)).to(dtype) for _ in range(size)]
+            check_gradient(call, ties, where, torch.ones_like)
         if call[-1] in ("max", "min"):
             holes = [x.float().masked_fill(x == 1, NAN) for x in ties]
             check_gradient(call, holes, where, functools.partial(torch.full_like, fill_value=INF))
@@ -204,10 +207,11 @@ def test_values_and_gradients(backend, where, size):
 def kernel_suite(rank, size):
     check_dtypes(size, "cpu")
     check_special_values(size, "cpu")
+    check_gradients(size, "cpu")
 
 
 @pytest.mark.kernels
-def test_reduction_kernel():
+def test_kernels():
     run_ranks(3, kernel_suite, backend="shm")
 
 

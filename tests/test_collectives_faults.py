@@ -147,7 +147,8 @@ def disagreements(rank, size):
         (lambda: te.distributed.all_gather(x), r"all_gather\(6 x Float\)"),
         (dist.barrier, r"barrier\(\)"),
         (lambda: dist.all_reduce(x.int(), Op.BOR), "all_reduce via Gloo"),
-        (lambda: dist.all_to_all_single(x.clone(), x), "all_to_all via Gloo"),
+        (lambda: dist.all_to_all_single(x.clone(), x), r"all_to_all\(Float\)"),
+        (lambda: dist.reduce(x, 0), "reduce via Gloo"),
     ]:
         check(
             lambda: dist.all_reduce(x),
@@ -155,6 +156,8 @@ def disagreements(rank, size):
             rf"all_reduce\(6 x Float, sum\) and rank 2 called {text}",
         )
     check(lambda: dist.broadcast(x, 0), lambda: dist.broadcast(x, 1), ".*from rank 0.*from rank 1")
+    with pytest.raises(RuntimeError, match="rank 2 expected 4 bytes from rank 0, which sent 8"):
+        dist.all_to_all_single(x.clone(), x, [1, 3, 2] if rank == 2 else None)
     assert torch.equal(x, torch.ones(6))
 
 

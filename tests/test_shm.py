@@ -58,6 +58,9 @@ def every_call(rank, size, group, where, async_op):
             yield finish(dist.reduce_scatter, draw(count), list(draw(size, count)))
     yield finish(dist.all_reduce, draw(4).int(), Op.BXOR)
     yield finish(dist.all_to_all_single, draw(2 * size), draw(2 * size))
+    sent = [(rank + 2 * other) % 3 * 9_001 for other in range(size)]
+    received = [(other + 2 * rank) % 3 * 9_001 for other in range(size)]
+    yield finish(dist.all_to_all_single, draw(sum(received), 3), draw(sum(sent), 3), received, sent)
     reduced = finish(dist.reduce, draw(3), 0)
     yield reduced if rank == 0 else None
     if where != "cpu":
@@ -99,14 +102,14 @@ def other_interfaces(rank, size, group):
     dist.monitored_barrier(group, timedelta(seconds=60))
 
     # A barrier waits for earlier work, wherever that runs.
-    large, exchanged = torch.randn(1 << 20), torch.empty(1 << 20)
+    large, bits = torch.randn(1 << 20), torch.randint(99, (1 << 20,))
     works = [
-        dist.all_to_all_single(exchanged, large.clone(), group=group, async_op=True),
+        dist.all_reduce(bits, Op.BOR, group=group, async_op=True),
         dist.all_reduce(large, group=group, async_op=True),
     ]
     dist.barrier(group)
     assert all(work.is_completed() for work in works)
-    yield exchanged, works[1].result(), works[1].get_future().value()
+    yield bits, works[1].result(), works[1].get_future().value()
 
     def again(future):
         return dist.all_reduce(future.value()[0], group=group, async_op=True).get_future().wait()
@@ -184,6 +187,8 @@ def awkward_tensors(rank, size):
     stacked = torch.empty(count, size).T
     dist.all_gather_into_tensor(stacked, total[rank])
     assert torch.equal(stacked, total)
+    dist.all_to_all(list(stacked), list(inputs[rank]))
+    assert torch.equal(stacked, inputs[:, rank])
 
     with pytest.raises((RuntimeError, ValueError), match="invalid"):
         dist.all_gather_into_tensor(torch.empty(size * 2 + 1), torch.empty(2))
@@ -205,7 +210,7 @@ def soak(rank, size, calls):
     pending = []
     for call in range(calls):
         which, pool = choices.randrange(len(lists)), choices.choice(pools)
-        kind, op = choices.randrange(5), choices.choice(list(ops))
+        kind, op = choices.randrange(6), choices.choice(list(ops))
         ranks, group = lists[which], groups[which]
         count = choices.randrange(100_000 if call % 500 == 0 else 200) * len(ranks)
         start, root, async_op = (
@@ -232,6 +237,9 @@ def soak(rank, size, calls):
         elif kind == 3:
             right = inputs[ranks.index(root)]
             work = dist.broadcast(output, root, **options)
+        elif kind == 4:
+            right = torch.cat([x.tensor_split(len(ranks))[group.rank()] for x in inputs])
+            work = dist.all_to_all_single(output, own, **options)
         else:
             right, work = own, dist.barrier(**options)
         pending.append((call, work, output, right))

@@ -1,6 +1,8 @@
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 
-#include "collectives/kernels.h"
+#include "collectives/math.h"
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 #include <immintrin.h>
@@ -133,6 +135,17 @@ void cpu_kernel<kIsa>(const ReduceRanksArgs& args) {
     default:
       dispatch_floating(args.dtype, [&]<class T>(T) { reduce_ranks<T>(args); });
   }
+}
+
+template <>
+void cpu_kernel<kIsa>(const RankGradientArgs& args) {
+  dispatch_floating(args.dtype, [&]<class T>(T) {
+    at::parallel_for(0, args.count, 32 * kBlock, [args](int64_t begin, int64_t end) {
+      for (int64_t start = begin; start < end; start += kBlock) {
+        rank_gradient<kBlock, T>(args, start, static_cast<int>(std::min(kBlock, end - start)));
+      }
+    });
+  });
 }
 
 }  // namespace torch_ext

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <c10/core/ScalarType.h>
-
 #include <span>
 
 #include "core/dtype.h"
@@ -21,9 +19,25 @@ struct ReduceRanksArgs {
 };
 TE_DECLARE_CPU_KERNEL(ReduceRanksArgs);
 
-inline bool can_reduce(ScalarType dtype) {
-  return c10::isIntegralType(dtype, /*includeBool=*/true) || dtype == ScalarType::Float ||
-         dtype == ScalarType::Double || dtype == ScalarType::BFloat16 || dtype == ScalarType::Half;
+constexpr bool can_reduce(ScalarType dtype) {
+  using enum ScalarType;
+  for (const ScalarType known : {Float, Double, BFloat16, Half, Bool, Char, Short, Int, Long, Byte,
+                                 UInt16, UInt32, UInt64}) {
+    if (dtype == known) return true;
+  }
+  return false;
 }
+
+// Every rank's gradient in a prod, max or min. A product takes only float32 and float64.
+struct RankGradientArgs {
+  const void* stack;  // [ranks, count]
+  const void* grad;   // [count]
+  void* output;       // [ranks, count]
+  int64_t ranks;
+  int64_t count;
+  ScalarType dtype;
+  Reduction reduction;
+};
+TE_DECLARE_KERNEL(RankGradientArgs);
 
 }  // namespace torch_ext

@@ -1,17 +1,19 @@
 // The ops and their gradients. The objective is the sum of all ranks' losses.
-#include <ATen/ops/arange.h>
+#include <ATen/OpMathType.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/where.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 #include <torch_ext/collectives.h>
 
 #include <string>
-#include <vector>
 
 #include "collectives/group.h"
+#include "collectives/kernels.h"
+#include "core/allocate.h"
 #include "core/dispatcher.h"
+#include "core/launch.h"
 
 namespace torch_ext {
 namespace {
@@ -24,62 +26,77 @@ at::Tensor all_to_all(const at::Tensor& input, std::string_view group) {
   return handle.call(input, group);
 }
 
-// Row r of the result is grad times the product of the other rows. No division, so zeros are safe.
-at::Tensor product_gradient(const at::Tensor& stack, const at::Tensor& grad) {
-  const at::ScalarType wide = c10::promoteTypes(stack.scalar_type(), at::kFloat);
-  const std::vector<at::Tensor> rows = stack.to(wide).unbind();
-  std::vector<at::Tensor> gradients{grad.to(wide)};
-  for (size_t rank = 1; rank < rows.size(); ++rank) {
-    gradients.push_back(gradients.back().mul(rows[rank - 1]));
-  }
-  at::Tensor later;
-  for (size_t rank = rows.size() - 1; rank > 0; --rank) {
-    later = later.defined() ? later.mul(rows[rank]) : rows[rank];
-    gradients[rank - 1] = gradients[rank - 1].mul(later);
-  }
-  return at::stack(gradients).to(stack.scalar_type());
-}
-
-// The first row that holds the extreme, or NaN, gets grad.
-at::Tensor extreme_gradient(const at::Tensor& stack, const at::Tensor& grad, Reduction reduction) {
-  const at::Tensor values = stack.detach();
-  const at::Tensor winner =
-      std::get<1>(reduction == Reduction::Max ? values.max(0) : values.min(0));
-  const at::Tensor ranks = at::arange(stack.size(0), winner.options()).unsqueeze(1);
-  return at::where(winner.eq(ranks), grad, 0);
-}
-
-// For prod, max and min, a rank's gradient depends on the others' inputs. Each rank works out all
-// gradients for the block whose `grad` it holds, so traffic does not grow with the group.
-at::Tensor blockwise_gradient(const at::Tensor& input, const at::Tensor& grad, Reduction reduction,
-                              const std::string& group) {
-  const at::Tensor row = grad.flatten();
-  const at::Tensor stack =
-      all_to_all(input.reshape_symint({Group(group).size(), row.sym_numel()}), group);
-  const at::Tensor gradients = reduction == Reduction::Prod
-                                   ? product_gradient(stack, row)
-                                   : extreme_gradient(stack, row, reduction);
-  return all_to_all(gradients, group).reshape_symint(input.sym_sizes());
-}
-
 bool is_linear(Reduction reduction) {
   return reduction == Reduction::Sum || reduction == Reduction::Mean;
 }
 
+// Row r of the result is rank r's gradient, given every rank's input as a row of `stack`.
+at::Tensor rank_gradients(const at::Tensor& stack, const at::Tensor& grad, std::string_view op) {
+  const Reduction reduction = parse_reduction("_rank_gradients", "op", op);
+  TORCH_CHECK_VALUE(
+      !is_linear(reduction) && stack.dim() == 2 && grad.dim() == 1 && stack.sym_size(0) > 0 &&
+          stack.sym_size(1) == grad.sym_size(0) && stack.options().type_equal(grad.options()) &&
+          stack.device() == grad.device(),
+      "_rank_gradients: expected prod, max or min of a [ranks, n] stack and a matching [n] grad, "
+      "but got ",
+      op, " of ", stack.toString(), stack.sym_sizes(), " and ", grad.toString(), grad.sym_sizes());
+  if (stack.is_meta() || stack.numel() == 0) return allocate(stack.sym_sizes(), stack.options());
+  const ScalarType dtype =
+      reduction == Reduction::Prod ? at::toOpMathType(stack.scalar_type()) : stack.scalar_type();
+  const at::Tensor rows = stack.to(dtype).contiguous();
+  const at::Tensor row = grad.to(dtype).contiguous();
+  const at::Tensor output = allocate(stack.sym_sizes(), rows.options());
+  launch(stack.device(),
+         RankGradientArgs{rows.const_data_ptr(), row.const_data_ptr(), output.mutable_data_ptr(),
+                          stack.size(0), stack.size(1), dtype, reduction});
+  return output.to(stack.scalar_type());
+}
+
+at::Tensor differentiable_rank_gradients(const at::Tensor& stack, const at::Tensor& grad,
+                                         const std::string& op) {
+  static const auto handle = find_op<decltype(rank_gradients)>("torch_ext::_rank_gradients");
+  if (!at::GradMode::is_enabled()) return handle.call(stack, grad, op);
+  // Under create_graph, ATen's ops supply the higher derivatives.
+  if (parse_reduction("_rank_gradients", "op", op) != Reduction::Prod) {
+    return at::where(handle.call(stack.detach(), at::ones_like(grad), op).ne(0), grad, 0);
+  }
+  const at::Tensor rows = stack.to(at::toOpMathType(stack.scalar_type()));
+  const auto products_before = [](const at::Tensor& factors) {
+    return at::constant_pad_nd(factors, {0, 0, 1, -1}, 1).cumprod(0);
+  };
+  return products_before(rows)
+      .mul(grad)
+      .mul(products_before(rows.flip(0)).flip(0))
+      .to(stack.scalar_type());
+}
+
+// For prod, max and min, a rank's gradient depends on the others' inputs. Each rank works out all
+// gradients for the block whose `grad` it holds, so traffic does not grow with the group.
+at::Tensor blockwise_gradient(const at::Tensor& input, const at::Tensor& grad,
+                              const std::string& op, const std::string& group) {
+  const at::Tensor row = grad.flatten();
+  const at::Tensor stack =
+      all_to_all(input.reshape_symint({Group(group).size(), row.sym_numel()}), group);
+  const at::Tensor gradients = differentiable_rank_gradients(stack, row, op);
+  return all_to_all(gradients, group).reshape_symint(input.sym_sizes());
+}
+
 // What backward needs. The input is kept only where the gradient depends on it.
 struct Saved {
-  static void save(AutogradContext* context, const at::Tensor& input, Reduction reduction,
-                   std::string_view group) {
-    context->saved_data["reduction"] = static_cast<int64_t>(reduction);
+  static void save(AutogradContext* context, const at::Tensor& input, const char* caller,
+                   std::string_view op, std::string_view group) {
+    context->saved_data["op"] = std::string(op);
     context->saved_data["group"] = std::string(group);
-    if (!is_linear(reduction)) context->save_for_backward({input});
+    if (!is_linear(parse_reduction(caller, "op", op))) context->save_for_backward({input});
   }
 
   explicit Saved(AutogradContext* context)
-      : reduction(static_cast<Reduction>(context->saved_data["reduction"].toInt())),
+      : op(context->saved_data["op"].toStringRef()),
+        reduction(parse_reduction("backward", "op", op)),
         group(context->saved_data["group"].toStringRef()),
         input(is_linear(reduction) ? at::Tensor() : context->get_saved_variables()[0]) {}
 
+  std::string op;
   Reduction reduction;
   std::string group;
   at::Tensor input;
@@ -90,15 +107,15 @@ struct ReduceScatter : torch::autograd::Function<ReduceScatter> {
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, std::string_view op,
                             std::string_view group) {
-    Saved::save(context, input, parse_reduction("reduce_scatter", "op", op), group);
+    Saved::save(context, input, "reduce_scatter", op, group);
     const at::AutoDispatchBelowADInplaceOrView guard;
     return reduce_scatter(input, op, group);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const auto [reduction, group, input] = Saved(context);
+    const auto [op, reduction, group, input] = Saved(context);
     const at::Tensor& grad = grads[0];
-    if (!is_linear(reduction)) return {blockwise_gradient(input, grad, reduction, group), {}, {}};
+    if (!is_linear(reduction)) return {blockwise_gradient(input, grad, op, group), {}, {}};
     const bool is_mean = reduction == Reduction::Mean;
     return {all_gather(is_mean ? grad.div(Group(group).size()) : grad, group), {}, {}};
   }
@@ -109,26 +126,26 @@ struct AllReduce : torch::autograd::Function<AllReduce> {
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, std::string_view op,
                             std::string_view group) {
-    Saved::save(context, input, parse_reduction("all_reduce", "op", op), group);
+    Saved::save(context, input, "all_reduce", op, group);
     const at::AutoDispatchBelowADInplaceOrView guard;
     return all_reduce(input, op, group);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const auto [reduction, group, input] = Saved(context);
-    if (is_linear(reduction)) {
-      return {all_reduce(grads[0], reduction == Reduction::Mean ? "mean" : "sum", group), {}, {}};
-    }
+    const auto [op, reduction, group, input] = Saved(context);
+    if (is_linear(reduction)) return {all_reduce(grads[0], op, group), {}, {}};
     // An all-reduce is a reduce-scatter of the padded input, then an all-gather.
     const int64_t ranks = Group(group).size();
     const c10::SymInt count = input.sym_numel();
     const c10::SymInt block = (count + (ranks - 1)) / ranks;
     const auto in_blocks = [&](const at::Tensor& tensor) {
-      return at::constant_pad_nd_symint(tensor.flatten(), {0, block * ranks - count})
+      const c10::SymInt padding = block * ranks - count;
+      const at::Tensor row = tensor.flatten();
+      return (padding.maybe_as_int() == 0 ? row : at::constant_pad_nd_symint(row, {0, padding}))
           .reshape_symint({ranks, block});
     };
     const at::Tensor grad = reduce_scatter(in_blocks(grads[0]), "sum", group);
-    const at::Tensor padded = blockwise_gradient(in_blocks(input), grad, reduction, group);
+    const at::Tensor padded = blockwise_gradient(in_blocks(input), grad, op, group);
     return {padded.flatten().narrow_symint(0, 0, count).reshape_symint(input.sym_sizes()), {}, {}};
   }
 };
@@ -181,6 +198,7 @@ void register_kernels(torch::Library& library) {
   library.impl("_all_to_all", [](const at::Tensor& input, std::string_view group) {
     return Group(group).all_to_all(input);
   });
+  library.impl("_rank_gradients", rank_gradients);
 }
 
 template <class Function, class... Names>
@@ -215,6 +233,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
     // Otherwise TorchScript drops a collective whose output is unused, and the other ranks wait.
     library.def(torch::schema(schema, c10::AliasAnalysisKind::CONSERVATIVE));
   }
+  library.def("_rank_gradients(Tensor stack, Tensor grad, str op) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(torch_ext, CPU, library) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 namespace torch_ext::shm {
@@ -58,6 +60,32 @@ void for_other_ranks(const Channel& channel, const Body& body) {
   for (int step = 1; step < channel.size(); ++step) body((channel.rank() + step) % channel.size());
 }
 
+// Takes a round in which the ranks show the sizes of their blocks, and returns the largest.
+size_t compare_blocks(Channel& channel, Blocks sent, Blocks received) {
+  struct Sizes {
+    size_t sent;
+    size_t received;
+  };
+  const auto sizes = [&](int rank) { return reinterpret_cast<const Sizes*>(channel.inbox(rank)); };
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    reinterpret_cast<Sizes*>(channel.outbox())[rank] = {sent[rank].size(), received[rank].size()};
+  }
+  channel.exchange();
+  size_t largest = 0;
+  for (int from = 0; from < channel.size(); ++from) {
+    for (int to = 0; to < channel.size(); ++to) {
+      const size_t bytes = sizes(from)[to].sent;
+      if (const size_t expected = sizes(to)[from].received; bytes != expected) {
+        throw std::runtime_error("shm: in all_to_all, rank " + std::to_string(to) + " expected " +
+                                 std::to_string(expected) + " bytes from rank " +
+                                 std::to_string(from) + ", which sent " + std::to_string(bytes));
+      }
+      largest = std::max(largest, bytes);
+    }
+  }
+  return largest;
+}
+
 }  // namespace
 
 void broadcast(Channel& channel, std::byte* data, size_t bytes, int root) {
@@ -89,6 +117,26 @@ void reduce_scatter(Channel& channel, std::span<std::byte* const> inputs, std::b
     });
     channel.exchange();
     combine(inputs[channel.rank()] + offset, channel.rank() * piece, output + offset, length);
+  });
+}
+
+void all_to_all(Channel& channel, Blocks sent, Blocks received) {
+  const int self = channel.rank();
+  const size_t piece = addressed_piece(channel);
+  in_pieces(compare_blocks(channel, sent, received), piece, [&](size_t offset, size_t length) {
+    const auto part = [&](std::span<std::byte> block) {
+      const std::span<std::byte> rest = block.subspan(std::min(offset, block.size()));
+      return rest.first(std::min(length, rest.size()));
+    };
+    for_other_ranks(channel, [&](int rank) {
+      transfer(channel.outbox() + rank * piece, part(sent[rank]).data(), part(sent[rank]).size());
+    });
+    channel.exchange();
+    for (int rank = 0; rank < channel.size(); ++rank) {
+      const std::byte* source =
+          rank == self ? part(sent[self]).data() : channel.inbox(rank) + self * piece;
+      transfer(part(received[rank]).data(), source, part(received[rank]).size());
+    }
   });
 }
 

@@ -22,6 +22,10 @@ void all_gather(Channel& channel, const std::byte* input, std::span<std::byte* c
 void reduce_scatter(Channel& channel, std::span<std::byte* const> inputs, std::byte* output,
                     size_t bytes, const Reduce& reduce);
 
+// One block to and from each rank. Throws on every rank if a sender and its receiver disagree.
+using Blocks = std::span<const std::span<std::byte>>;
+void all_to_all(Channel& channel, Blocks sent, Blocks received);
+
 void all_reduce(Channel& channel, std::byte* data, size_t bytes, const Reduce& reduce);
 
 }  // namespace torch_ext::shm

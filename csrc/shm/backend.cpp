@@ -1,5 +1,6 @@
 // The "shm" backend of torch.distributed: shared memory where it applies, and Gloo for the rest.
 #include <ATen/ThreadLocalState.h>
+#include <c10/util/accumulate.h>
 #include <torch/library.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
@@ -75,6 +76,15 @@ std::vector<Operands> pairwise(const Tensors& own, const Tensors& wholes) {
 std::vector<Operands> listed(const Tensors& own, const std::vector<Tensors>& lists, size_t ranks) {
   if (own.size() != 1 || lists.size() != 1 || lists[0].size() != ranks) return {};
   return {{own[0], lists[0]}};
+}
+
+// No `splits` means equal ones.
+Tensors split_rows(const at::Tensor& tensor, std::vector<int64_t> splits, int ranks) {
+  if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.dim() == 0) return {};
+  if (splits.empty()) splits.assign(ranks, tensor.size(0) / ranks);
+  if (c10::sum_integers(splits) != tensor.size(0)) return {};
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  return tensor.split_with_sizes(splits);
 }
 
 class Backend final : public c10d::Backend {
@@ -154,6 +164,22 @@ class Backend final : public c10d::Backend {
         options, [&] { return gloo_->reduce_scatter_tensor_coalesced(outputs, inputs, options); });
   }
 
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                        std::vector<int64_t>& input_splits,
+                        const c10d::AllToAllOptions& options) override {
+    auto operands =
+        pairwise(split_rows(input, input_splits, size_), split_rows(output, output_splits, size_));
+    return route({Collective::AllToAll, std::move(operands), {}, -1, {output}}, options, [&] {
+      return gloo_->alltoall_base(output, input, output_splits, input_splits, options);
+    });
+  }
+
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override {
+    return route({Collective::AllToAll, pairwise(inputs, outputs), {}, -1, outputs}, options,
+                 [&] { return gloo_->alltoall(outputs, inputs, options); });
+  }
+
   // Like Gloo's, it first waits for this rank's earlier collectives.
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
     return start("barrier", {}, options,
@@ -188,20 +214,6 @@ class Backend final : public c10d::Backend {
   WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                   const c10d::ScatterOptions& options) override {
     return forward("scatter", options, [&] { return gloo_->scatter(outputs, inputs, options); });
-  }
-
-  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
-                        std::vector<int64_t>& input_splits,
-                        const c10d::AllToAllOptions& options) override {
-    return forward("all_to_all", options, [&] {
-      return gloo_->alltoall_base(output, input, output_splits, input_splits, options);
-    });
-  }
-
-  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
-                   const c10d::AllToAllOptions& options) override {
-    return forward("all_to_all", options,
-                   [&] { return gloo_->alltoall(outputs, inputs, options); });
   }
 
   WorkPtr send(Tensors& tensors, int destination, int tag) override {

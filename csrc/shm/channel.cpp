@@ -58,7 +58,8 @@ std::string Call::describe() const {
     details += (details.empty() ? "" : ", ") + detail;
   };
   if (tensors != 1) add(std::to_string(tensors) + " tensors");
-  if (elements >= 0) add(std::to_string(elements) + " x " + dtype.letters.data());
+  if (dtype != Label())
+    add((elements < 0 ? "" : std::to_string(elements) + " x ") + dtype.letters.data());
   if (op != Label()) add(op.letters.data());
   if (root >= 0) add("from rank " + std::to_string(root));
   return name.letters.data() + ("(" + details + ")");

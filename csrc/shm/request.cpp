@@ -102,14 +102,31 @@ void run_one(const Request& request, const Operands& operands, Channel& channel,
     case Collective::ReduceScatter:
       reduce_scatter(channel, block_span, lone, bytes, reduce);
       break;
+    case Collective::AllToAll:  // has its own function
+      break;
   }
+  staging.write_back();
+}
+
+void run_all_to_all(const Request& request, Channel& channel, std::chrono::milliseconds timeout) {
+  Staging staging;
+  std::vector<std::span<std::byte>> sent;
+  std::vector<std::span<std::byte>> received;
+  for (const auto& [own, blocks] : request.operands) {
+    sent.emplace_back(staging.input(own), own.nbytes());
+    received.emplace_back(staging.output(blocks[0]), blocks[0].nbytes());
+  }
+  const char* dtype = c10::toString(request.operands[0].own.scalar_type());
+  channel.begin({.name = {request.name()}, .dtype = {dtype}}, timeout);
+  all_to_all(channel, sent, received);
   staging.write_back();
 }
 
 }  // namespace
 
 const char* Request::name() const {
-  constexpr std::array kNames{"broadcast", "all_reduce", "all_gather", "reduce_scatter"};
+  constexpr std::array kNames{"broadcast", "all_reduce", "all_gather", "reduce_scatter",
+                              "all_to_all"};
   return kNames[static_cast<size_t>(collective)];
 }
 
@@ -122,6 +139,11 @@ bool Request::is_supported(int size) const {
   const auto is_valid = [&](const Operands& tensors) {
     const at::Tensor& own = tensors.own;
     if (!is_plain(own)) return false;
+    if (collective == Collective::AllToAll) {
+      const at::Tensor& block = tensors.blocks[0];
+      return std::ssize(operands) == size && is_plain(block) && block.dtype() == own.dtype() &&
+             own.dtype() == operands[0].own.dtype();
+    }
     if (reduces && (!reduction || !can_reduce(own.scalar_type()))) return false;
     if (reduction == Reduction::Mean && !own.is_floating_point()) return false;
     const int64_t count = std::ssize(tensors.blocks);
@@ -135,6 +157,7 @@ bool Request::is_supported(int size) const {
 }
 
 std::vector<at::Tensor> Request::outputs() const {
+  if (!result.empty()) return result;
   std::vector<at::Tensor> tensors;
   for (const auto& [own, blocks] : operands) {
     if (collective == Collective::AllGather) {
@@ -147,6 +170,7 @@ std::vector<at::Tensor> Request::outputs() const {
 }
 
 void Request::run(Channel& channel, std::chrono::milliseconds timeout) const {
+  if (collective == Collective::AllToAll) return run_all_to_all(*this, channel, timeout);
   constexpr std::array kOps{"sum", "mean", "prod", "max", "min"};
   for (const Operands& tensors : operands) {
     const bool scatters = collective == Collective::ReduceScatter;

@@ -12,9 +12,10 @@
 
 namespace torch_ext::shm {
 
-enum class Collective : uint8_t { Broadcast, AllReduce, AllGather, ReduceScatter };
+enum class Collective : uint8_t { Broadcast, AllReduce, AllGather, ReduceScatter, AllToAll };
 
-// The tensors of one collective. A coalesced call has several.
+// The tensors of one collective. A coalesced call has several. An all-to-all has one for each rank:
+// what goes to it, and the one block that comes from it.
 struct Operands {
   // This rank's data: in and out for a broadcast or an all-reduce.
   at::Tensor own;
@@ -27,6 +28,7 @@ struct Request {
   std::vector<Operands> operands;
   std::optional<Reduction> reduction;
   int64_t root = -1;
+  std::vector<at::Tensor> result;  // what the call's future holds, if not the operands' outputs
 
   const char* name() const;
   // False for what shared memory does not handle, and for bad arguments, which Gloo then reports.
