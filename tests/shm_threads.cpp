@@ -56,7 +56,7 @@ void run_and_check(Channel& channel, int call, unsigned kind, size_t count) {
     broadcast(channel, raw(own), bytes, static_cast<int>(call % size));
     expect(own.data(), call % size + 1, 0);
   } else if (kind == 1) {
-    all_reduce(channel, raw(own), bytes, add);
+    all_reduce(channel, raw(own), raw(own), bytes, add);
     expect(own.data(), ranks_summed, 0);
   } else if (kind == 2) {
     reduce_scatter(channel, blocks, raw(own), bytes, add);

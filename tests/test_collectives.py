@@ -133,6 +133,8 @@ def check_special_values(size, where):
         for rank, input in enumerate(inputs):
             input[:, rank::16] = torch.tensor([NAN, INF, -INF, 0])
         check_value(call, inputs, where)
+    if where == "cpu":
+        assert te.distributed.all_reduce(torch.tensor(2**63 - 1), "mean") == 2**63 - 1
     # Sums that overflow the dtype, and means that do not.
     for value, dtype in [(60000, torch.float16), (-127, torch.int8), (2**31 - 1, torch.int32)]:
         check_value(("all_reduce", "mean"), [torch.full((9,), value, dtype=dtype)] * size, where)

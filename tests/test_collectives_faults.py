@@ -1,3 +1,4 @@
+import functools
 import os
 import resource
 import signal
@@ -156,6 +157,16 @@ def disagreements(rank, size):
             rf"all_reduce\(6 x Float, sum\) and rank 2 called {text}",
         )
     check(lambda: dist.broadcast(x, 0), lambda: dist.broadcast(x, 1), ".*from rank 0.*from rank 1")
+    for other in [
+        te.distributed.reduce_scatter,
+        functools.partial(te.distributed.all_reduce, op="mean"),
+    ]:
+        with pytest.raises(RuntimeError, match="to make the same call"):
+            (other if rank == 2 else te.distributed.all_reduce)(torch.ones(300_000).long())
+    work = dist.all_reduce(torch.ones(rank), async_op=True)
+    dist.barrier()
+    with pytest.raises(RuntimeError, match="to make the same call"):
+        work.wait()
     with pytest.raises(RuntimeError, match="rank 2 expected 4 bytes from rank 0, which sent 8"):
         dist.all_to_all_single(x.clone(), x, [1, 3, 2] if rank == 2 else None)
     assert torch.equal(x, torch.ones(6))

@@ -101,12 +101,26 @@ void reduce_ranks(const ReduceRanksArgs& args) {
   }
 }
 
-// Unsigned sums and products wrap to the same bits as signed ones, and are defined to.
+template <class T>
+void integer_mean(const ReduceRanksArgs& args) {
+  using Wide = std::conditional_t<sizeof(T) < 8, int64_t, __int128>;
+  const auto ranks = static_cast<Wide>(args.sources.size());
+  for (int64_t i = 0; i < args.count; ++i) {
+    Wide sum = 0;
+    for (const void* source : args.sources) sum += static_cast<const T*>(source)[i];
+    static_cast<T*>(args.output)[i] = static_cast<T>((sum < 0 ? sum - (ranks - 1) : sum) / ranks);
+  }
+}
+
 template <class Signed>
 void reduce_integers(const ReduceRanksArgs& args, bool is_signed) {
+  using Unsigned = std::make_unsigned_t<Signed>;
+  if (args.reduction == Reduction::Mean) {
+    return is_signed ? integer_mean<Signed>(args) : integer_mean<Unsigned>(args);
+  }
+  // Unsigned sums and products wrap to the same bits as signed ones, and are defined to.
   const bool compares = args.reduction == Reduction::Max || args.reduction == Reduction::Min;
-  if (is_signed && compares) return reduce_ranks<Signed>(args);
-  reduce_ranks<std::make_unsigned_t<Signed>>(args);
+  return is_signed && compares ? reduce_ranks<Signed>(args) : reduce_ranks<Unsigned>(args);
 }
 
 }  // namespace

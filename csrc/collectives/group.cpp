@@ -76,7 +76,7 @@ bool is_portable(ScalarType dtype, Reduction reduction, int64_t ranks) {
     case at::kChar:
     case at::kInt:
     case at::kLong:
-      return true;
+      return reduction != Reduction::Mean;
     default:
       return false;
   }
@@ -121,7 +121,11 @@ void reduce_rows(const at::Tensor& rows, Reduction reduction, const at::Tensor& 
   if (rows.is_cpu()) return reduce_on_cpu(rows.unbind(), reduction, output);
   at::Tensor result = flat(output);
   if (reduction == Reduction::Sum) at::sum_out(result, rows, 0, false, rows.scalar_type());
-  if (reduction == Reduction::Mean) at::mean_out(result, rows, 0);
+  if (reduction == Reduction::Mean && rows.is_floating_point()) {
+    at::mean_out(result, rows, 0);
+  } else if (reduction == Reduction::Mean) {
+    result.copy_(rows.sum(0).div(rows.size(0), "floor"));
+  }
   if (reduction == Reduction::Prod) at::prod_out(result, rows, 0, false, rows.scalar_type());
   if (reduction == Reduction::Max) at::amax_out(result, rows, 0);
   if (reduction == Reduction::Min) at::amin_out(result, rows, 0);
@@ -142,15 +146,6 @@ void check_divisible(const char* op, const at::Tensor& input, int64_t ranks) {
       input.dim() > 0 && (input.sym_size(0) % ranks).sym_eq(0).expect_true(__FILE__, __LINE__), op,
       ": expected input's first dimension to divide by the group's ", ranks,
       " ranks, but got shape ", input.sym_sizes());
-}
-
-bool is_integer_mean(const at::Tensor& input, Reduction reduction) {
-  return reduction == Reduction::Mean && !input.is_floating_point();
-}
-
-// The mean of integers is summed in 64 bits and rounded down, as in torch.scatter_reduce.
-at::Tensor integer_mean(const at::Tensor& sum, int64_t ranks, ScalarType dtype) {
-  return sum.div(ranks, "floor").to(dtype);
 }
 
 // Keeps autograd and autocast away from the calls into ATen and c10d.
@@ -223,6 +218,14 @@ class Group::Transport {
   }
 
   at::Tensor all_reduce(const at::Tensor& input, Reduction reduction) const {
+    if (kind(input.device()) == Kind::Shm) {
+      std::vector<at::Tensor> output{allocate(input.sym_sizes(), input.options())};
+      reduce_natively<c10d::AllreduceOptions>(output[0], reduction, [&](auto options) {
+        options.sparseIndices = input;  // which shm takes as a separate input, saving a copy
+        return group_->getBackend(at::kCPU)->allreduce(output, options);
+      });
+      return output[0];
+    }
     if (prefers_native_all_reduce(input, reduction)) {
       std::vector<at::Tensor> in_place{copy_of(input)};
       reduce_natively<c10d::AllreduceOptions>(in_place[0], reduction, [&](const auto& options) {
@@ -297,11 +300,8 @@ class Group::Transport {
   }
 
   bool prefers_native_all_reduce(const at::Tensor& input, Reduction reduction) const {
-    const Kind backend = kind(input.device());
-    // It works in place, so for large inputs its two halves are faster by a copy.
-    if (backend == Kind::Shm) return is_latency_bound(input) || input.numel() % ranks_ != 0;
     if (input.numel() == 0 || !is_portable(input.scalar_type(), reduction, ranks_)) return false;
-    return backend == Kind::Other || (ranks_ > 2 && !is_latency_bound(input));
+    return kind(input.device()) == Kind::Other || (ranks_ > 2 && !is_latency_bound(input));
   }
 
   template <class Options, class Call>
@@ -348,10 +348,6 @@ at::Tensor Group::reduce_scatter(const at::Tensor& input, Reduction reduction) c
   shape[0] /= size_;
   if (input.is_meta()) return allocate(shape, input.options());
   if (!transport_) return copy_of(input);
-  if (is_integer_mean(input, reduction)) {
-    return integer_mean(reduce_scatter(input.to(at::kLong), Reduction::Sum), size_,
-                        input.scalar_type());
-  }
   const at::Tensor staged = transport_->stage(input);
   const at::Tensor output = allocate(shape, staged.options());
   transport_->reduce_scatter(staged, output, reduction);
@@ -363,10 +359,6 @@ at::Tensor Group::all_reduce(const at::Tensor& input, Reduction reduction) const
   check_reducible("all_reduce", input, reduction);
   if (input.is_meta()) return allocate(input.sym_sizes(), input.options());
   if (!transport_) return copy_of(input);
-  if (is_integer_mean(input, reduction)) {
-    return integer_mean(all_reduce(input.to(at::kLong), Reduction::Sum), size_,
-                        input.scalar_type());
-  }
   return transport_->all_reduce(transport_->stage(input), reduction).to(input.device());
 }
 

@@ -9,7 +9,7 @@
 namespace torch_ext {
 
 // output[i] = the reduction of sources[0][i], sources[1][i], ... in that order, on the calling
-// thread. The output may be one of the sources. There is no mean of integers.
+// thread. The output may be one of the sources. The mean of integers is rounded down.
 struct ReduceRanksArgs {
   std::span<const void* const> sources;  // two or more
   void* output;

@@ -140,14 +140,15 @@ void all_to_all(Channel& channel, Blocks sent, Blocks received) {
   });
 }
 
-void all_reduce(Channel& channel, std::byte* data, size_t bytes, const Reduce& reduce) {
+void all_reduce(Channel& channel, const std::byte* input, std::byte* output, size_t bytes,
+                const Reduce& reduce) {
   Combiner combine(channel, reduce);
   const size_t size = channel.size();
   if (size <= 2 || bytes <= kOneRoundBytes) {
     return in_pieces(bytes, kPieceBytes, [&](size_t offset, size_t length) {
-      transfer(channel.outbox(), data + offset, length);
+      transfer(channel.outbox(), input + offset, length);
       channel.exchange();
-      combine(data + offset, 0, data + offset, length);
+      combine(input + offset, 0, output + offset, length);
     });
   }
   // Each rank reduces one share of a stretch, then all collect the shares.
@@ -156,17 +157,18 @@ void all_reduce(Channel& channel, std::byte* data, size_t bytes, const Reduce& r
     const auto start = [&](int rank) { return std::min(rank * share, length); };
     const auto extent = [&](int rank) { return start(rank + 1) - start(rank); };
     const int self = channel.rank();
-    std::byte* stretch = data + offset;
+    const std::byte* stretch = input + offset;
+    std::byte* result = output + offset;
 
     for_other_ranks(channel, [&](int rank) {
       transfer(channel.outbox() + start(rank), stretch + start(rank), extent(rank));
     });
     channel.exchange();
-    combine(stretch + start(self), start(self), stretch + start(self), extent(self));
-    transfer(channel.outbox(), stretch + start(self), extent(self));
+    combine(stretch + start(self), start(self), result + start(self), extent(self));
+    transfer(channel.outbox(), result + start(self), extent(self));
     channel.exchange();
     for_other_ranks(channel, [&](int rank) {
-      transfer(stretch + start(rank), channel.inbox(rank), extent(rank));
+      transfer(result + start(rank), channel.inbox(rank), extent(rank));
     });
   });
 }

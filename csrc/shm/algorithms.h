@@ -26,6 +26,8 @@ void reduce_scatter(Channel& channel, std::span<std::byte* const> inputs, std::b
 using Blocks = std::span<const std::span<std::byte>>;
 void all_to_all(Channel& channel, Blocks sent, Blocks received);
 
-void all_reduce(Channel& channel, std::byte* data, size_t bytes, const Reduce& reduce);
+// The output may be the input.
+void all_reduce(Channel& channel, const std::byte* input, std::byte* output, size_t bytes,
+                const Reduce& reduce);
 
 }  // namespace torch_ext::shm

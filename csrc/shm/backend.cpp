@@ -87,6 +87,14 @@ Tensors split_rows(const at::Tensor& tensor, std::vector<int64_t> splits, int ra
   return tensor.split_with_sizes(splits);
 }
 
+// An error is left for whoever holds the work: other ranks may not see it at this point.
+void wait_for_end(c10d::Work& work) {
+  try {
+    work.wait();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
 class Backend final : public c10d::Backend {
  public:
   Backend(BackendPtr gloo, std::shared_ptr<Channel> channel)
@@ -110,8 +118,10 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return route({Collective::AllReduce, each_alone(tensors.size() == 1 ? tensors : Tensors()),
-                  to_reduction(options.reduceOp)},
+    auto operands = each_alone(tensors.size() == 1 ? tensors : Tensors());
+    // c10d has no all-reduce into a new tensor, so Group passes its input in the one spare field.
+    if (options.sparseIndices && !operands.empty()) operands[0].blocks = {*options.sparseIndices};
+    return route({Collective::AllReduce, std::move(operands), to_reduction(options.reduceOp)},
                  options, [&] { return gloo_->allreduce(tensors, options); });
   }
 
@@ -184,7 +194,7 @@ class Backend final : public c10d::Backend {
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
     return start("barrier", {}, options,
                  [earlier = unfinished_work()](Channel& channel, milliseconds timeout) {
-                   for (const WorkPtr& work : earlier) work->wait();
+                   for (const WorkPtr& work : earlier) wait_for_end(*work);
                    meet(channel, "barrier", timeout);
                  });
   }

@@ -20,6 +20,10 @@ bool is_plain(const at::Tensor& tensor) {
          !tensor.is_nested();
 }
 
+bool has_blocks(Collective collective) {
+  return collective == Collective::AllGather || collective == Collective::ReduceScatter;
+}
+
 std::byte* data(const at::Tensor& tensor) {
   return static_cast<std::byte*>(tensor.mutable_data_ptr());
 }
@@ -74,7 +78,7 @@ void run_one(const Request& request, const Operands& operands, Channel& channel,
   for (const at::Tensor& block : operands.blocks) {
     blocks.push_back(gathers ? staging.output(block) : staging.input(block));
   }
-  while (!blocks.empty() && std::ssize(blocks) < channel.size()) {
+  while (has_blocks(request.collective) && std::ssize(blocks) < channel.size()) {
     blocks.push_back(blocks.back() + bytes);
   }
   std::byte* lone = only_reads ? staging.input(own) : staging.output(own);
@@ -94,7 +98,7 @@ void run_one(const Request& request, const Operands& operands, Channel& channel,
       broadcast(channel, lone, bytes, static_cast<int>(request.root));
       break;
     case Collective::AllReduce:
-      all_reduce(channel, lone, bytes, reduce);
+      all_reduce(channel, blocks.empty() ? lone : blocks[0], lone, bytes, reduce);
       break;
     case Collective::AllGather:
       all_gather(channel, lone, block_span, bytes);
@@ -134,8 +138,6 @@ bool Request::is_supported(int size) const {
   if (collective == Collective::Broadcast && (root < 0 || root >= size)) return false;
   const bool reduces =
       collective == Collective::AllReduce || collective == Collective::ReduceScatter;
-  const bool has_blocks =
-      collective == Collective::AllGather || collective == Collective::ReduceScatter;
   const auto is_valid = [&](const Operands& tensors) {
     const at::Tensor& own = tensors.own;
     if (!is_plain(own)) return false;
@@ -145,12 +147,12 @@ bool Request::is_supported(int size) const {
              own.dtype() == operands[0].own.dtype();
     }
     if (reduces && (!reduction || !can_reduce(own.scalar_type()))) return false;
-    if (reduction == Reduction::Mean && !own.is_floating_point()) return false;
+    if (reduction == Reduction::Mean && own.scalar_type() == at::kBool) return false;
     const int64_t count = std::ssize(tensors.blocks);
-    if (has_blocks && count != 1 && count != size) return false;
+    if (has_blocks(collective) && count != 1 && count != size) return false;
+    const int64_t elements = own.numel() * (has_blocks(collective) ? size : 1);
     return std::ranges::all_of(tensors.blocks, [&](const at::Tensor& block) {
-      return is_plain(block) && block.dtype() == own.dtype() &&
-             block.numel() * count == own.numel() * size;
+      return is_plain(block) && block.dtype() == own.dtype() && block.numel() * count == elements;
     });
   };
   return !operands.empty() && std::ranges::all_of(operands, is_valid);

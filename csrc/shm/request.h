@@ -20,6 +20,7 @@ struct Operands {
   // This rank's data: in and out for a broadcast or an all-reduce.
   at::Tensor own;
   // An all-gather's output or a reduce-scatter's input: one tensor for each rank, or one for all.
+  // For an all-reduce, its input, if that is not `own`.
   std::vector<at::Tensor> blocks;
 };
 
