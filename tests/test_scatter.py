@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_ext as te
+from tests.conftest import needs_gpu
 from tests.layouts import FLOATING, INTEGRAL, draw_strided
 from tests.reference import scatter as reference
 from tests.reference.scatter import REDUCTIONS
@@ -34,18 +35,17 @@ def run(function, input, dim, index, src, grad, *options, wanted=(True, True)):
     return [output.detach(), *(torch.autograd.grad(output, leaves, grad) if leaves else ())]
 
 
-def check(input, dim, index, src, grad, *options, wanted=(True, True)):
-    """Compares with the reference in float64, or for integers exactly."""
-    if not input.is_floating_point():
-        expected = reference.scatter(input.long(), dim, index, src.long(), *options)
-        output = te.scatter(input, dim, index, src, *options)
-        return torch.testing.assert_close(output, expected.to(input.dtype), rtol=0, atol=0)
-    results = run(te.scatter, input, dim, index, src, grad, *options, wanted=wanted)
-    input64, src64, grad64 = input.double(), src.double(), grad.double()
-    expected = run(reference.scatter, input64, dim, index, src64, grad64, *options, wanted=wanted)
+def check(input, dim, index, src, grad, *options, ordered, wanted=(True, True)):
+    """Compares with the reference, on the CPU in float64 or int64."""
+    floating = input.is_floating_point()
+    wanted = wanted if floating else (False, False)
+    with deterministic(ordered):
+        results = run(te.scatter, input, dim, index, src, grad, *options, wanted=wanted)
+    wide = (x.to("cpu", torch.float64 if floating else torch.int64) for x in (input, src, grad))
+    expected = run(reference.scatter, next(wide), dim, index.cpu(), *wide, *options, wanted=wanted)
+    rtol = TOLERANCES.get(input.dtype, 0)
     for result, value in zip(results, expected, strict=True):
-        rtol = TOLERANCES[input.dtype]
-        torch.testing.assert_close(result, value.to(input.dtype), rtol=rtol, atol=rtol * 1e-4)
+        torch.testing.assert_close(result.cpu(), value.to(input.dtype), rtol=rtol, atol=rtol * 1e-4)
 
 
 def exact_values(shape, dtype, device):
@@ -152,8 +152,8 @@ def test_any_shape_strides_and_dtype(device, reduce, data):
     )
     before = input.clone(), index.clone(), src.clone()
     wanted = data.draw(st.sampled_from([(True, True), (True, False), (False, True)]))
-    with deterministic(data.draw(st.booleans())):
-        check(input, dim, index, src, grad, reduce, data.draw(st.booleans()), wanted=wanted)
+    include_self, ordered = data.draw(st.tuples(st.booleans(), st.booleans()))
+    check(input, dim, index, src, grad, reduce, include_self, ordered=ordered, wanted=wanted)
     torch.testing.assert_close((input, index, src), before, rtol=0, atol=0)
 
 
@@ -183,14 +183,15 @@ PATHS = {
     "rows": ((2, 300, 260, 20), "rows"),
     "wide rows": ((1, 5, 9, 1030), "rows"),
     "skewed rows": ((1, 6, 1300, 9), "skewed rows"),
+    "skewed rows of whole groups": ((1, 6, 1300, 8), "skewed rows"),
 }
 LARGE_PATHS = {
-    "parts of a line": ((1, 100, 200_003, 1), "skewed elements"),
-    "ranges of slots": ((1, 600_000, 100_003, 1), "skewed elements"),
-    "tiles of lines": ((301, 200, 250, 1), "elements"),
-    "tiles of columns": ((1, 9000, 700, 129), "elements"),
-    "parts of columns": ((2, 10, 9000, 11), "elements"),
-    "shared rows": ((2, 900, 6000, 24), "skewed rows"),
+    "parts of a line": ((1, 100, 70_003, 1), "skewed elements"),
+    "ranges of slots": ((1, 530_000, 50_003, 1), "skewed elements"),
+    "tiles of lines": ((151, 200, 250, 1), "elements"),
+    "tiles of columns": ((1, 4100, 300, 65), "elements"),
+    "parts of columns": ((2, 10, 3000, 11), "elements"),
+    "shared rows": ((2, 900, 3000, 16), "skewed rows"),
 }
 
 
@@ -206,8 +207,17 @@ def test_every_division_of_the_work(device, path, reduce):
         *([(torch.int32, False, False)] if path in PATHS else []),
     ]:
         case = make_case(*(PATHS | LARGE_PATHS)[path], reduce, dtype, device)
-        with deterministic(ordered):
-            check(*case, reduce, include_self)
+        check(*case, reduce, include_self, ordered=ordered)
+
+
+@needs_gpu
+@pytest.mark.parametrize("reduce", [None, "mean", "max"])
+@pytest.mark.parametrize("sizes", [(1, 4_300_000, 8_700_001, 1), (1, 9000, 500, 301)])
+def test_more_slots_than_the_cuda_cache_holds(sizes, reduce):
+    case = make_case(sizes, "elements", reduce, torch.float32, "cuda")
+    torch.testing.assert_close(
+        run(te.scatter, *case, reduce), run(reference.scatter, *case, reduce)
+    )
 
 
 @pytest.mark.parametrize("path", LARGE_PATHS)

@@ -9,41 +9,47 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kSharedBytes = 48 * 1024;
 
+// Of a fold, on one multiprocessor.
+constexpr int resident_blocks(bool packed) {
+  return packed ? 6 : 4;
+}
+
 template <class S>
 TE_HOST_DEVICE Tally<S> tally_over(const Problem& problem, S* data, int64_t first_outer = 0) {
   return {data, problem.slots * problem.inners, problem.inners, 1, first_outer};
 }
 
 // Threads stay together to the end, because some steps exchange values within a warp.
-template <class Body>
+template <bool kPacked, class Body>
 __device__ __forceinline__ void for_groups(const Walk& walk, int64_t begin, int64_t end,
                                            int64_t step, const Body& body) {
   for (int64_t first = begin; first < end; first += step) {
-    body(walk.group(first + threadIdx.x, end));
+    body(walk.group<kPacked>(first + threadIdx.x, end));
   }
 }
 
-template <class Body>
+template <bool kPacked, class Body>
 __device__ __forceinline__ void for_all_groups(const Walk& walk, const Body& body) {
-  for_groups(walk, int64_t{blockIdx.x} * kThreads, walk.count(), int64_t{gridDim.x} * kThreads,
-             body);
+  for_groups<kPacked>(walk, int64_t{blockIdx.x} * kThreads, walk.count(),
+                      int64_t{gridDim.x} * kThreads, body);
 }
 
-template <class Fold>
+template <class Fold, bool kPacked>
 __global__ void __launch_bounds__(kThreads)
     start_slots(const __grid_constant__ Job job, const Tally<typename Fold::Slot> tally,
                 const Walk walk) {
-  for_all_groups(walk, [&](const Group& slots) { tally.store(slots, Fold::start(job, slots)); });
+  for_all_groups<kPacked>(
+      walk, [&](const Group<kPacked>& slots) { tally.store(slots, Fold::start(job, slots)); });
 }
 
-template <class Fold>
-__global__ void __launch_bounds__(kThreads, 4)
+template <class Fold, bool kPacked>
+__global__ void __launch_bounds__(kThreads, resident_blocks(kPacked))
     fold_items(const __grid_constant__ Job job, const Tally<typename Fold::Slot> tally,
                const Walk walk) {
   __shared__ SlotCache<typename Fold::Slot> cache;
   const Mode mode = Fold::mode(job);
   cache.clear(mode);
-  for_all_groups(walk, [&](const Group& items) {
+  for_all_groups<kPacked>(walk, [&](const Group<kPacked>& items) {
     auto updates = Fold::terms(job, tally, items);
     if (!items.along_inner) updates.join_in_warp(mode);
     cache.update(mode, updates, tally.data);
@@ -51,10 +57,10 @@ __global__ void __launch_bounds__(kThreads, 4)
   cache.flush(mode, tally.data);
 }
 
-template <class Step, class A>
+template <class Step, bool kPacked, class A>
 __global__ void __launch_bounds__(kThreads)
     write_result(const __grid_constant__ Job job, const State<A> state, const Walk walk) {
-  for_all_groups(walk, [&](const Group& group) { Step::run(job, state, group); });
+  for_all_groups<kPacked>(walk, [&](const Group<kPacked>& group) { Step::run(job, state, group); });
 }
 
 template <class A, bool kBackward>
@@ -72,13 +78,13 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 3 : 4)
       tally_over(problem, reinterpret_cast<Count*>(memory + values * sizeof(A)), first)};
 
   const auto for_own = [&](const Walk& walk, const auto& body) {
-    for_groups(walk, first * walk.per_outer(), end * walk.per_outer(), kThreads, body);
+    for_groups<false>(walk, first * walk.per_outer(), end * walk.per_outer(), kThreads, body);
   };
   const auto fold = [&](auto how, const auto& tally) {
     using Fold = decltype(how);
-    for_own(slots, [&](const Group& group) { tally.store(group, Fold::start(job, group)); });
+    for_own(slots, [&](const Group<false>& group) { tally.store(group, Fold::start(job, group)); });
     __syncthreads();
-    for_own(items, [&](const Group& group) {
+    for_own(items, [&](const Group<false>& group) {
       auto updates = Fold::terms(job, tally, group);
       if (!group.along_inner) updates.join_in_warp(Fold::mode(job));
       updates.apply(Fold::mode(job), tally.data);
@@ -89,7 +95,7 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 3 : 4)
   __syncthreads();
 
   const auto write = [&](auto step, const Walk& walk) {
-    for_own(walk, [&](const Group& group) { decltype(step)::run(job, state, group); });
+    for_own(walk, [&](const Group<false>& group) { decltype(step)::run(job, state, group); });
   };
   if constexpr (kBackward) {
     if (job.gradients.input.data != nullptr) write(WriteInputGradient<A>{}, slots);
@@ -126,6 +132,37 @@ Walk item_walk(const Problem& problem) {
   return {problem.outers, problem.positions, problem.inners, slab};
 }
 
+// Atomics that miss the L2 cache cost more than reading the items a few times, for a range of slots
+// each. This serves where slabs cannot.
+int64_t fold_passes(const Problem& problem, int64_t slot_bytes) {
+  constexpr int64_t kCachedBytes = 16 << 20;
+  const int64_t passes = ceil_div(problem.slots * slot_bytes, kCachedBytes);
+  const bool pays = problem.inners == 1 && problem.positions > 2 * problem.slots;
+  return pays && passes <= 6 ? passes : 1;
+}
+
+bool is_packed(const Job& job) {
+  const Problem& problem = job.problem;
+  const auto packs = [](const View& view) {
+    if (view.data == nullptr) return true;
+    const int64_t bytes = view.dtype == ScalarType::Float ? 4 : 2;
+    const int64_t strides = view.middle_stride | view.outer_stride;
+    return view.inner_stride == 1 && strides % kGroup == 0 &&
+           reinterpret_cast<uintptr_t>(view.data) % (kGroup * bytes) == 0;
+  };
+  return problem.moves_rows() && problem.inners % kGroup == 0 && packs(problem.input) &&
+         packs(problem.src) && packs(problem.output) && packs(job.gradients.output);
+}
+
+// Calls body(whether the job's groups are packed). Only the common dtypes get such kernels.
+template <class A, class Body>
+void dispatch_packed(const Job& job, const Body& body) {
+  if constexpr (std::is_same_v<A, float>) {
+    if (is_packed(job)) return body(std::true_type{});
+  }
+  body(std::false_type{});
+}
+
 template <class A>
 class GlobalSteps {
  public:
@@ -160,7 +197,10 @@ class GlobalSteps {
 
   template <class Step>
   void write(const Walk& walk) const {
-    start_kernel(write_result<Step, A>, grid(walk), kThreads, context_, job_, state_, walk);
+    dispatch_packed<A>(job_, [&](auto packed) {
+      start_kernel(write_result<Step, packed.value, A>, grid(walk), kThreads, context_, job_,
+                   state_, walk);
+    });
   }
 
  private:
@@ -179,15 +219,26 @@ class GlobalSteps {
   template <class Fold>
   void start(const Job& job, const Tally<typename Fold::Slot>& tally) const {
     const Walk walk = slot_walk(job.problem);
-    start_kernel(start_slots<Fold>, grid(walk), kThreads, context_, job, tally, walk);
+    dispatch_packed<A>(job, [&](auto packed) {
+      start_kernel(start_slots<Fold, packed.value>, grid(walk), kThreads, context_, job, tally,
+                   walk);
+    });
   }
 
   // Blocks stay resident, so that each cache is flushed once.
   template <class Fold>
-  void fold(const Job& job, const Tally<typename Fold::Slot>& tally) const {
+  void fold(Job job, const Tally<typename Fold::Slot>& tally) const {
     const Walk walk = item_walk(job.problem);
-    start_kernel(fold_items<Fold>, std::min(grid(walk), 4U * context_.multiprocessors), kThreads,
-                 context_, job, tally, walk);
+    const int64_t range =
+        ceil_div(job.problem.slots, fold_passes(job.problem, sizeof(*tally.data)));
+    for (job.first_slot = 0; job.first_slot < job.problem.slots; job.first_slot += range) {
+      job.end_slot = job.first_slot + range;
+      dispatch_packed<A>(job, [&](auto packed) {
+        const unsigned blocks = resident_blocks(packed) * context_.multiprocessors;
+        start_kernel(fold_items<Fold, packed.value>, std::min(grid(walk), blocks), kThreads,
+                     context_, job, tally, walk);
+      });
+    }
   }
 
   Job job_, counting_;

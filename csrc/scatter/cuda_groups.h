@@ -22,7 +22,12 @@ struct Four {
   __device__ __forceinline__ T operator[](int k) const { return values[k]; }
 };
 
+// With kPacked, the host has made sure that whole rows move, and that in every tensor each group is
+// whole, consecutive and aligned. That leaves a fraction of the instructions.
+template <bool kIsPacked>
 struct Group {
+  static constexpr bool kPacked = kIsPacked;
+
   int64_t outer, inner;
   Four<int64_t> middles;
   bool along_inner;  // else all four have the same inner
@@ -41,7 +46,10 @@ struct Group {
     const int64_t step = along_inner ? view.inner_stride : 0;
     const int64_t start = view.offset(outer, 0, inner);
     Four<int64_t> result;
-    TE_FOR_GROUP(k) result[k] = start + k * step + middles[k] * view.middle_stride;
+    TE_FOR_GROUP(k) {
+      result[k] = kPacked ? start + middles[0] * view.middle_stride + k
+                          : start + middles[k] * view.middle_stride + k * step;
+    }
     return result;
   }
 };
@@ -63,18 +71,19 @@ class Walk {
   TE_HOST_DEVICE int64_t per_outer() const { return per_outer_; }
 
   // A number from `end` on gives an empty group.
-  __device__ __forceinline__ Group group(int64_t number, int64_t end) const {
-    Group group;
+  template <bool kPacked>
+  __device__ __forceinline__ Group<kPacked> group(int64_t number, int64_t end) const {
+    Group<kPacked> group;
     int64_t left = 0;
-    group.along_inner = inners_ > 1;
+    group.along_inner = kPacked || inners_ > 1;
     if (group.along_inner) {
       const auto column = columns_.divide(number);
       const auto row = rows_.divide(column.quotient);
-      const auto slab = slabs_.divide(row.quotient);
+      const auto slab = kPacked ? Divider::Result{row.quotient, 0} : slabs_.divide(row.quotient);
       group.outer = slab.quotient;
       group.inner = (slab.remainder * columns_.divisor() + column.remainder) * kGroup;
       TE_FOR_GROUP(k) group.middles[k] = row.remainder;
-      left = inners_ - group.inner;
+      left = kPacked ? kGroup : inners_ - group.inner;
     } else {
       const auto row = rows_.divide(number);
       group.outer = row.quotient;
@@ -110,14 +119,14 @@ __device__ __forceinline__ bool is_aligned(const T* at) {
   return reinterpret_cast<uintptr_t>(at) % alignof(Aligned<T>) == 0;
 }
 
-// Elements that do not exist read as zero.
-template <class A, class T>
+// Elements that are no members read as zero, unless a packed group has other members.
+template <class A, bool kPacked = false, class T>
 __device__ __forceinline__ Four<A> load_at(const T* data, const Four<int64_t>& offsets,
                                            unsigned members) {
   Aligned<T> stored{};
-  if (is_run(offsets, members) && is_aligned(data + offsets[0])) {
+  if (kPacked ? members != 0 : is_run(offsets, members) && is_aligned(data + offsets[0])) {
     stored = *reinterpret_cast<const Aligned<T>*>(data + offsets[0]);
-  } else {
+  } else if (!kPacked) {
     TE_FOR_GROUP(k) {
       if ((members >> k & 1) != 0) stored.values[k] = data[offsets[k]];
     }
@@ -127,27 +136,30 @@ __device__ __forceinline__ Four<A> load_at(const T* data, const Four<int64_t>& o
   return values;
 }
 
-template <class A>
-__device__ __forceinline__ Four<A> load(const View& view, const Group& group) {
+template <class A, bool kPacked>
+__device__ __forceinline__ Four<A> load(const View& view, const Group<kPacked>& group) {
   const Four<int64_t> offsets = group.offsets(view);
   Four<A> values;
   dispatch_stored<A>(view.dtype, [&](auto zero) {
-    values = load_at<A>(static_cast<const decltype(zero)*>(view.data), offsets, group.members);
+    values =
+        load_at<A, kPacked>(static_cast<const decltype(zero)*>(view.data), offsets, group.members);
   });
   return values;
 }
 
-template <class A>
-__device__ __forceinline__ void store(const View& view, const Group& group, const Four<A>& values) {
+template <class A, bool kPacked>
+__device__ __forceinline__ void store(const View& view, const Group<kPacked>& group,
+                                      const Four<A>& values) {
   const Four<int64_t> offsets = group.offsets(view);
   dispatch_stored<A>(view.dtype, [&](auto zero) {
     using T = decltype(zero);
     T* data = static_cast<T*>(view.data);
     Aligned<T> stored;
     TE_FOR_GROUP(k) stored.values[k] = static_cast<T>(values[k]);
-    if (is_run(offsets, group.members) && is_aligned(data + offsets[0])) {
+    if (kPacked ? group.members != 0
+                : is_run(offsets, group.members) && is_aligned(data + offsets[0])) {
       *reinterpret_cast<Aligned<T>*>(data + offsets[0]) = stored;
-    } else {
+    } else if (!kPacked) {
       TE_FOR_GROUP(k) {
         if (group.has(k)) data[offsets[k]] = stored.values[k];
       }
@@ -156,10 +168,11 @@ __device__ __forceinline__ void store(const View& view, const Group& group, cons
 }
 
 // The slots that a group of items names.
-__device__ __forceinline__ Group slots_of(const Problem& problem, const Group& items) {
+template <class G>
+__device__ __forceinline__ G slots_of(const Problem& problem, const G& items) {
   const View& view = problem.index;
   const Four<int64_t> offsets = items.offsets(view);
-  const bool same = items.along_inner && view.inner_stride == 0;
+  const bool same = G::kPacked || (items.along_inner && view.inner_stride == 0);
   const unsigned members = same ? items.members & 1 : items.members;
   Four<int64_t> index;
   if (view.dtype == ScalarType::Long) {
@@ -169,7 +182,7 @@ __device__ __forceinline__ Group slots_of(const Problem& problem, const Group& i
     if (view.dtype == ScalarType::UInt32) TE_FOR_GROUP(k) index[k] &= 0xffffffff;
   }
 
-  Group slots = items;
+  G slots = items;
   bool index_in_range = true;
   TE_FOR_GROUP(k) {
     const int64_t slot = same ? index[0] : index[k];

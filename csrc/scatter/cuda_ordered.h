@@ -42,7 +42,8 @@ struct SortedLine {
       const int64_t row = outer * (problem.positions >> level * kSpanBits) + span;
       return spans[level_start(problem, level) + row * problem.inners + inner];
     }
-    return ValueFold<A>::read(job, problem.src, {outer, inner, {positions[span]}, false, 1})[0];
+    return ValueFold<A>::read(job, problem.src,
+                              Group<false>{outer, inner, {positions[span]}, false, 1})[0];
   }
 
   __device__ __forceinline__ int64_t first_from(int64_t slot) const {

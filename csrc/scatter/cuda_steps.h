@@ -14,19 +14,21 @@ struct Tally {
   int64_t outer_stride, middle_stride, inner_stride;
   int64_t first_outer;
 
-  __device__ __forceinline__ Four<int64_t> offsets(Group slots) const {
+  template <class G>
+  __device__ __forceinline__ Four<int64_t> offsets(G slots) const {
     slots.outer -= first_outer;
     return slots.offsets({nullptr, outer_stride, middle_stride, inner_stride});
   }
 
-  __device__ __forceinline__ Four<S> load(const Group& slots) const {
-    const bool same = inner_stride == 0;
-    Four<S> values = load_at<S>(data, offsets(slots), same ? slots.members & 1 : slots.members);
-    if (same) TE_FOR_GROUP(k) values[k] = values[0];
-    return values;
+  template <class G>
+  __device__ __forceinline__ Four<S> load(const G& slots) const {
+    if (inner_stride != 0) return load_at<S, G::kPacked>(data, offsets(slots), slots.members);
+    const S value = slots.has(0) ? data[offsets(slots)[0]] : 0;
+    return {value, value, value, value};
   }
 
-  __device__ __forceinline__ void store(Group slots, const Four<S>& values) const {
+  template <class G>
+  __device__ __forceinline__ void store(G slots, const Four<S>& values) const {
     slots.outer -= first_outer;
     scattering::store({data, outer_stride, middle_stride, inner_stride, kDtype<S>}, slots, values);
   }
@@ -36,6 +38,16 @@ struct Job {
   Problem problem;
   Gradients gradients;
   bool backward, has_values, has_counts;
+  int64_t first_slot = 0, end_slot = problem.slots;  // along dim: those that a fold updates
+
+  // The slots of a group of items, as far as this fold updates them.
+  template <class G>
+  __device__ __forceinline__ G folded_slots(const G& items) const {
+    const G slots = slots_of(problem, items);
+    if (G::kPacked) return slots;
+    return slots.where(
+        [&](int k) { return slots.middles[k] >= first_slot && slots.middles[k] < end_slot; });
+  }
 };
 
 template <class A>
@@ -53,7 +65,8 @@ struct ValueFold {
     return job.problem.mode == Mode::Mean ? Mode::Sum : job.problem.mode;
   }
 
-  __device__ __forceinline__ static Four<A> start(const Job& job, const Group& slots) {
+  template <class G>
+  __device__ __forceinline__ static Four<A> start(const Job& job, const G& slots) {
     Four<A> values;
     TE_FOR_GROUP(k) values[k] = identity<A>(mode(job));
     if (job.problem.include_self) values = read(job, job.problem.input, slots);
@@ -61,14 +74,15 @@ struct ValueFold {
     return values;
   }
 
+  template <class G>
   __device__ __forceinline__ static Updates<A> terms(const Job& job, const Tally<A>& tally,
-                                                     const Group& items) {
-    const Group slots = slots_of(job.problem, items);
+                                                     const G& items) {
+    const G slots = job.folded_slots(items);
     return {tally.offsets(slots), read(job, job.problem.src, items), slots.members};
   }
 
-  __device__ __forceinline__ static Four<A> read(const Job& job, const View& view,
-                                                 const Group& group) {
+  template <class G>
+  __device__ __forceinline__ static Four<A> read(const Job& job, const View& view, const G& group) {
     Four<A> values = load<A>(view, group);
     if (job.backward) TE_FOR_GROUP(k) values[k] = factor(values[k]);
     return values;
@@ -88,22 +102,25 @@ struct CountFold {
     return std::is_floating_point_v<A> && job.backward && gradient_needs_values(job.problem.mode);
   }
 
-  __device__ __forceinline__ static Four<Count> start(const Job& job, const Group& slots) {
+  template <class G>
+  __device__ __forceinline__ static Four<Count> start(const Job& job, const G& slots) {
     if (!job.backward || !job.problem.include_self) return {};
     return counted(job, job.problem.input, slots, slots);
   }
 
+  template <class G>
   __device__ __forceinline__ static Updates<Count> terms(const Job& job, const Tally<Count>& tally,
-                                                         const Group& items) {
-    const Group slots = slots_of(job.problem, items);
+                                                         const G& items) {
+    const G slots = job.folded_slots(items);
     Four<Count> counts = counted(job, job.problem.src, items, slots);
     if (job.problem.mode == Mode::Replace) TE_FOR_GROUP(k) counts[k] = items.middles[k] + 1;
     return {tally.offsets(slots), counts,
             slots.where([&](int k) { return counts[k] != 0; }).members};
   }
 
+  template <class G>
   __device__ __forceinline__ static Four<Count> counted(const Job& job, const View& view,
-                                                        const Group& group, const Group& slots) {
+                                                        const G& group, const G& slots) {
     Four<Count> counts{1, 1, 1, 1};
     if (by_value(job)) {
       const Four<A> values = load<A>(view, group);
@@ -117,13 +134,14 @@ struct CountFold {
 
 template <class A>
 struct WriteOutput {
+  template <class G>
   __device__ __forceinline__ static void run(const Job& job, const State<A>& state,
-                                             const Group& slots) {
+                                             const G& slots) {
     const Problem& problem = job.problem;
     const Four<Count> counts = job.has_counts ? state.counts.load(slots) : Four<Count>{};
     Four<A> values;
     if (problem.mode == Mode::Replace) {
-      Group winners = slots.where([&](int k) { return counts[k] != 0; });
+      G winners = slots.where([&](int k) { return counts[k] != 0; });
       TE_FOR_GROUP(k) winners.middles[k] = int64_t{counts[k]} - 1;
       values = load<A>(problem.src, winners);
     } else {
@@ -139,17 +157,17 @@ struct WriteOutput {
 };
 
 // The gradients of the values in `group` of `view`, which went to `slots`.
-template <class A>
+template <class A, class G>
 __device__ __forceinline__ Four<A> value_gradients(const Job& job, const State<A>& state,
-                                                   const View& view, const Group& group,
-                                                   const Group& slots) {
+                                                   const View& view, const G& group,
+                                                   const G& slots) {
   const Mode mode = job.problem.mode;
   if (mode == Mode::Sum) return load<A>(job.gradients.output, slots);
 
   const Four<A> values = gradient_needs_values(mode) ? load<A>(view, group) : Four<A>{};
   const Four<A> output = is_extreme(mode) ? load<A>(job.problem.output, slots) : Four<A>{};
   // Most values lose a max, min or replace, and then need nothing more from their slot.
-  Group sharing = slots.where(
+  G sharing = slots.where(
       [&](int k) { return !is_extreme(mode) || is_counted(mode, values[k], output[k]); });
   const Four<Count> counts = state.counts.load(sharing);
   if (mode == Mode::Replace) {
@@ -168,8 +186,9 @@ __device__ __forceinline__ Four<A> value_gradients(const Job& job, const State<A
 
 template <class A>
 struct WriteInputGradient {
+  template <class G>
   __device__ __forceinline__ static void run(const Job& job, const State<A>& state,
-                                             const Group& slots) {
+                                             const G& slots) {
     Four<A> grad;
     if (job.problem.include_self) {
       grad = value_gradients(job, state, job.problem.input, slots, slots);
@@ -184,8 +203,9 @@ struct WriteInputGradient {
 
 template <class A>
 struct WriteSrcGradient {
+  template <class G>
   __device__ __forceinline__ static void run(const Job& job, const State<A>& state,
-                                             const Group& items) {
+                                             const G& items) {
     store(job.gradients.src, items,
           value_gradients(job, state, job.problem.src, items, slots_of(job.problem, items)));
   }

@@ -18,7 +18,7 @@ def scatter(input, dim, index, src, reduce=None, include_self=True):
     index = torch.where(index < 0, index + input.shape[dim], index)
     places = own.view(input.shape)[tuple(corner)].gather(dim, index).flatten()
 
-    kept = own if include_self else own[~torch.isin(own, places)]
+    kept = own if include_self else own[torch.bincount(places, minlength=len(own)) == 0]
     places = torch.cat([kept, places])
     values = torch.cat([input.flatten()[kept], values])
     if reduce is None:
