@@ -187,7 +187,7 @@ PATHS = {
 }
 LARGE_PATHS = {
     "parts of a line": ((1, 100, 70_003, 1), "skewed elements"),
-    "ranges of slots": ((1, 530_000, 50_003, 1), "skewed elements"),
+    "a line beyond the cache": ((1, 270_000, 20_003, 1), "skewed elements"),
     "tiles of lines": ((151, 200, 250, 1), "elements"),
     "tiles of columns": ((1, 4100, 300, 65), "elements"),
     "parts of columns": ((2, 10, 3000, 11), "elements"),
@@ -220,10 +220,10 @@ def test_more_slots_than_the_cuda_cache_holds(sizes, reduce):
     )
 
 
-@pytest.mark.parametrize("path", LARGE_PATHS)
-@pytest.mark.parametrize("reduce", ["sum", "prod"])
-def test_results_are_reproducible_on_any_number_of_threads(device, path, reduce):
-    input, dim, index, src, grad = make_case(*LARGE_PATHS[path], "sum", torch.float32, device)
+@pytest.mark.parametrize("case", [*LARGE_PATHS.values(), ((1, 4_200_000, 50_003, 1), "skewed")])
+@pytest.mark.parametrize("reduce", [None, "mean", "prod"])
+def test_results_are_reproducible_on_any_number_of_threads(device, case, reduce):
+    input, dim, index, src, grad = make_case(*case, "sum", torch.float32, device)
     src = 1 + torch.randn_like(src) / 1000
     results = []
     threads = torch.get_num_threads()
@@ -234,7 +234,7 @@ def test_results_are_reproducible_on_any_number_of_threads(device, path, reduce)
                 results.append(run(te.scatter, input, dim, index, src, grad, reduce))
     finally:
         torch.set_num_threads(threads)
-    torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
+    assert all(map(torch.equal, results[0] * 2, results[1] + results[2]))
 
 
 @pytest.mark.kernels

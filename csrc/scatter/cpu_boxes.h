@@ -161,8 +161,6 @@ struct Runs {
       }
     }
   }
-
-  bool packed() const { return row.size == 1 && run.stride == 1; }
 };
 
 template <class T, class A>
@@ -201,13 +199,16 @@ __attribute__((noinline)) void copy_from(const View& view, const Box& box, A* to
   });
 }
 
+TE_HOST_DEVICE bool is_packed(const View& view, const auto& box) {
+  return view.data != nullptr && (box.inners == 1 || view.inner_stride == 1) &&
+         (box.middles == 1 || view.middle_stride == box.inners) &&
+         (box.outers == 1 || view.outer_stride == box.middles * box.inners);
+}
+
 // The view's own memory, if it holds the box packed and as A. Else null.
 template <class A>
 TE_HOST_DEVICE A* in_place(const View& view, const auto& box) {
-  const bool packed = (box.inners == 1 || view.inner_stride == 1) &&
-                      (box.middles == 1 || view.middle_stride == box.inners) &&
-                      (box.outers == 1 || view.outer_stride == box.middles * box.inners);
-  if (!packed || view.dtype != kDtype<A> || view.data == nullptr) return nullptr;
+  if (view.dtype != kDtype<A> || !is_packed(view, box)) return nullptr;
   return static_cast<A*>(view.data) + view.offset(box.outer, box.middle, box.inner);
 }
 

@@ -3,6 +3,8 @@
 // few. The order in which a slot's values are merged depends on the shape alone.
 #pragma once
 
+#include <c10/core/ScalarType.h>
+
 #include <bit>
 #include <cmath>
 #include <utility>
@@ -59,6 +61,45 @@ class Tiling {
 
   const Problem& problem_;
   int64_t outers_ = 1, inners_;
+};
+
+// Loops over the items of a chunk while the next chunk of a tensor or two arrives from memory.
+// Without this, reading a chunk and working on it would take turns.
+class Lookahead {
+ public:
+  // `direction` is 1, or -1 where chunks are taken from last to first.
+  Lookahead(const View& first, const View& second, const Box& items, int64_t direction = 1)
+      : first_(stream(first, items, direction)), second_(stream(second, items, direction)) {}
+
+  template <class Body>
+  TE_HOST_DEVICE void for_items(int64_t size, const Body& body) const {
+    const Stream first = first_, second = second_;
+    int64_t k = 0;
+    for (; k + 8 <= size; k += 8) {
+      __builtin_prefetch(first.start + k * first.step);
+      __builtin_prefetch(second.start + k * second.step);
+#pragma GCC unroll 8
+      for (int64_t lane = 0; lane < 8; ++lane) body(k + lane);
+    }
+    for (; k < size; ++k) body(k);
+  }
+
+ private:
+  struct Stream {
+    const char* start;
+    int64_t step;
+  };
+
+  // Boxes that are not packed are fetched as they are copied.
+  Stream stream(const View& view, const Box& items, int64_t direction) const {
+    if (!is_packed(view, items)) return {reinterpret_cast<const char*>(this), 0};
+    const auto bytes = static_cast<int64_t>(c10::elementSize(view.dtype));
+    const int64_t next =
+        view.offset(items.outer, items.middle, items.inner) + direction * items.size();
+    return {static_cast<const char*>(view.data) + next * bytes, bytes};
+  }
+
+  Stream first_, second_;
 };
 
 struct Tile {
@@ -214,24 +255,23 @@ void add_hot_terms(Mode mode, const Terms<A>& terms, int64_t place, Tally<A> tal
 }
 
 template <class A>
-void add_terms(Mode mode, const Terms<A>& terms, Tally<A> tally) {
+void add_terms(Mode mode, const Terms<A>& terms, Tally<A> tally, const Lookahead& ahead) {
   const int64_t size = terms.size;
   const int64_t* places = terms.places.data();
   const auto add_values = [&](auto mode) {
     const A* values = terms.values;
-#pragma GCC unroll 4
-    for (int64_t k = 0; k < size; ++k) {
+    ahead.for_items(size, [=](int64_t k) {
       A& slot = tally.values[places[k]];
       const A value = values[k];
       if constexpr (is_extreme(mode.value) && std::is_floating_point_v<A>) {
         // With NaN apart, this is one instruction and not a branch that is hard to predict.
         if (!std::isnan(value)) [[likely]] {
           slot = mode.value == Mode::Max ? std::max(slot, value) : std::min(slot, value);
-          continue;
+          return;
         }
       }
       slot = merge(mode, slot, value);
-    }
+    });
   };
   if (tally.values != nullptr) {
     specialise<Mode::Replace>(mode, add_values);
@@ -239,9 +279,9 @@ void add_terms(Mode mode, const Terms<A>& terms, Tally<A> tally) {
   }
   if (tally.counts == nullptr) return;
   if (const Count* counts = terms.counts) {
-    for (int64_t k = 0; k < size; ++k) tally.counts[places[k]] += counts[k];
+    ahead.for_items(size, [=](int64_t k) { tally.counts[places[k]] += counts[k]; });
   } else {
-    for (int64_t k = 0; k < size; ++k) ++tally.counts[places[k]];
+    ahead.for_items(size, [=](int64_t k) { ++tally.counts[places[k]]; });
   }
 }
 
@@ -259,11 +299,18 @@ void fold_range(const Tile& tile, FindTerms<A> find_terms, Tally<A> tally, int64
     terms.size = items.size();
     tile.locate(items, terms.places);
     find_terms(items, terms);
+    const Lookahead ahead(tile.problem.index, tile.problem.src, items);
     const int64_t hot = mode == Mode::Replace ? -1 : terms.hot_place();
     if (hot >= first_slot && hot < end_slot) add_hot_terms(mode, terms, hot, tally);
-    if (hot >= 0 || end_slot - first_slot < tile.slots.size())
+    if (hot >= 0 || end_slot - first_slot < tile.slots.size()) {
+      ahead.for_items(terms.size, [](int64_t) {});  // too few are left to cover the next chunk
       terms.keep(first_slot, end_slot, hot);
-    add_terms(mode, terms, tally);
+    }
+    if (mode == Mode::Replace && tile.slots.size() > kCachedSlots) {
+      // Stores that miss the cache wait for each other, where loads overlap.
+      for (int64_t k = 0; k < terms.size; ++k) __builtin_prefetch(tally.values + terms.places[k]);
+    }
+    add_terms(mode, terms, tally, ahead);
   }
 }
 
@@ -273,8 +320,8 @@ void fold(const Tile& tile, Allocate allocate, Tally<A> tally, FindTerms<A> find
   const int64_t slots = tile.slots.size();
   const int64_t chunks = tile.item_chunks.count();
   if (tile.parts == 1) {
-    // Every thread reads all items, which pays once the slots miss the cache.
-    parallel(slots, 2 * kCachedSlots, [&](int64_t begin, int64_t end) {
+    // Every thread reads all items, which pays once the slots miss all caches.
+    parallel(slots, 16 * kCachedSlots, [&](int64_t begin, int64_t end) {
       fold_range(tile, find_terms, tally, 0, chunks, begin, end);
     });
     return;
@@ -386,8 +433,10 @@ void replace_backward_tile(const Tile& tile, const Gradients& gradients, TileMem
     const Box items = tile.item_chunks[chunk];
     tile.locate(items, places);
     A* taken = destination(gradients.src, items, buffer);
-#pragma GCC unroll 4
-    for (int64_t k = items.size() - 1; k >= 0; --k) taken[k] = std::exchange(left[places[k]], 0);
+    const int64_t last = items.size() - 1;
+    Lookahead(tile.problem.index, gradients.src, items, -1).for_items(last + 1, [&](int64_t k) {
+      taken[last - k] = std::exchange(left[places[last - k]], 0);
+    });
     if (gradients.src.data != nullptr) write(gradients.src, items, taken);
   }
 
@@ -397,11 +446,9 @@ void replace_backward_tile(const Tile& tile, const Gradients& gradients, TileMem
 }
 
 template <class S>
-TE_HOST_DEVICE const S* gather(const S* from, const Buffer<int64_t>& places, int64_t size,
-                               S* __restrict to) {
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < size; ++k) to[k] = from[places[k]];
-  return to;
+__attribute__((noinline)) void gather(const S* from, const Buffer<int64_t>& places, int64_t size,
+                                      S* to, const Lookahead& ahead) {
+  ahead.for_items(size, [&](int64_t k) { to[k] = from[places[k]]; });
 }
 
 // Leaves slot_share() in tally.values and the counts beside it, and writes the input's gradient.
@@ -430,7 +477,7 @@ void share_tile(const Tile& tile, const Gradients& gradients, const A* outputs, 
       }
       terms.values = values;
     } else {
-      gather(outputs, terms.places, size, values);
+      gather(outputs, terms.places, size, values, {problem.index, problem.src, items});
       for (int64_t k = 0; k < size; ++k) counts[k] = is_counted(Mode::Max, src[k], values[k]);
     }
     terms.counts = counts;
@@ -468,13 +515,14 @@ void backward_tile(const Tile& tile, const Gradients& gradients, TileMemory<A>& 
     const int64_t size = items.size();
     tile.locate(items, places);
     A* grad = destination(gradients.src, items, buffer);
-    gather(shares, places, size, grad);
+    gather(shares, places, size, grad, {problem.index, gradients.src, items});
     if (gradient_needs_values(mode)) {
       const A* src = read(problem.src, items, src_buffer);
+      const Lookahead ahead(problem.src, {}, items);
       if (mode == Mode::Prod) {
-        gather(counts, places, size, count.data());
+        gather(counts, places, size, count.data(), ahead);
       } else {
-        gather(outputs, places, size, output.data());
+        gather(outputs, places, size, output.data(), ahead);
       }
       value_gradients(mode, grad, src, output.data(), count.data(), size, grad);
     }
