@@ -95,7 +95,7 @@ def test_memory_grows_with_the_inputs(path):
     finally:
         torch.set_num_threads(threads)
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in log.events())
-    assert input.nbytes < allocated <= 4 * (input.nbytes + src.nbytes)
+    assert input.nbytes < allocated <= 5 * (input.nbytes + src.nbytes)  # results, and 3 tallies
 
 
 def test_torch_func_is_refused():
