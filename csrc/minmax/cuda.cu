@@ -16,7 +16,8 @@ namespace {
 
 constexpr int kThreads = 256;
 
-constexpr int64_t kMinPacksPerPeriod = 8;  // a cache line
+constexpr int64_t kPacksPerSector = 2;
+constexpr int64_t kPacksPerCacheLine = 8;
 constexpr int64_t kMaxTermsPerThread = 256;
 
 // As many as leave each thread enough registers.
@@ -40,7 +41,10 @@ struct Launch {
   Access access[3];
   int64_t segments, segment, period;
   Divider packs_per_period;
-  void* sums;  // [segments, period]
+  // Segments lie along dimension 0, so all of a thread's elements share the broadcast value. Packs
+  // may then start at the segment's first aligned element, and a thread has one sum.
+  bool along_lines;
+  void* sums;  // [segments, period], or along lines [segments, packs_per_period]
 };
 
 // Loaded packs wait in this form, since narrow elements would take a register each.
@@ -147,9 +151,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kBackward>)
   const auto [segment, pack] =
       launch.packs_per_period.divide(int64_t{blockIdx.x} * kThreads + threadIdx.x);
   if (segment >= launch.segments) return;
-  const int64_t end = (segment + 1) * launch.segment;
-  int64_t at = segment * launch.segment + pack * kSize;
-  const auto count_at = [&] { return static_cast<int>(std::min<int64_t>(end - at, kSize)); };
+  const int64_t start = segment * launch.segment;
+  int64_t end = start + launch.segment;
+  const int64_t body = launch.along_lines ? std::min(round_up(start, kSize), end) : start;
+  int64_t at = body + pack * kSize;
+  const auto count_at = [&] { return static_cast<int>(std::clamp<int64_t>(end - at, 0, kSize)); };
   const auto dense = [&](int input, int64_t offset) {
     return *reinterpret_cast<const Bits*>(static_cast<const T*>(args.inputs[input].data) + offset);
   };
@@ -181,7 +187,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kBackward>)
       });
     }
   }
-  for (; at < end; at += launch.period) {
+  for (bool owes_head = pack == 0 && body > start; at < end || owes_head; at += launch.period) {
+    if (at >= end) {
+      at = start;
+      end = body;
+      owes_head = false;
+    }
     const int count = count_at();
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
@@ -196,9 +207,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kBackward>)
       store(output + at, result, count);
     });
   }
-  if (kBackward && args.summed != kNone) {
-    store(static_cast<Accumulator<T>*>(launch.sums) + segment * launch.period + pack * kSize, sums,
-          sum_count);
+  if (!kBackward || args.summed == kNone) return;
+  auto* all_sums = static_cast<Accumulator<T>*>(launch.sums);
+  if (launch.along_lines) {
+    Accumulator<T> total = 0;
+    for (const auto sum : sums.values) total += sum;
+    all_sums[segment * launch.packs_per_period.divisor() + pack] = total;
+  } else {
+    store(all_sums + segment * launch.period + pack * kSize, sums, sum_count);
   }
 }
 
@@ -310,8 +326,10 @@ Walk choose_walk(const Args& args, int64_t pack) {
   for (int dim = 0; dim < args.dims; inner *= args.sizes[dim++]) {
     if (!args.repeats[dim]) continue;
     const int64_t segment = inner * args.sizes[dim];
-    const int64_t steps = std::min(args.sizes[dim], segment / (kMinPacksPerPeriod * pack));
-    const int64_t score = segment % pack == 0 || segment == count ? steps : 0;
+    const int64_t steps = std::min(args.sizes[dim], segment / (kPacksPerCacheLine * pack) + 1);
+    const bool aligned =
+        segment % pack == 0 || segment == count || (dim == 0 && args.summed != kNone);
+    const int64_t score = aligned ? steps : 0;
     if (score <= best_score) continue;
     best = {dim, count / segment, args.sizes[dim], inner};
     best_score = score;
@@ -322,14 +340,16 @@ Walk choose_walk(const Args& args, int64_t pack) {
 // How many positions along the walk's dimension a period covers. Periods are whole packs, and
 // whole cache lines where they are long.
 int64_t positions_per_period(const Walk& walk, int64_t pack, int64_t steps) {
-  int64_t wanted = std::max(walk.size / steps, ceil_div(kMinPacksPerPeriod * pack, walk.inner));
+  const int64_t fewest_packs =
+      std::clamp(walk.size * walk.inner / (4 * pack), kPacksPerSector, kPacksPerCacheLine);
+  int64_t wanted = std::max(walk.size / steps, ceil_div(fewest_packs * pack, walk.inner));
   const auto granule_of = [&](int64_t elements) {
     return elements / std::gcd(walk.inner, elements);
   };
-  const int64_t line = granule_of(kMinPacksPerPeriod * pack);
+  const int64_t line = granule_of(kPacksPerCacheLine * pack);
   const int64_t granule = wanted >= 4 * line ? line : granule_of(pack);
   wanted = std::max(wanted / granule, int64_t{1}) * granule;
-  return std::min(wanted, walk.size);
+  return std::min(wanted, walk.dim == 0 ? round_up(walk.size, pack) : walk.size);
 }
 
 Access access_of(const Args& args, const Input& input, const Walk& walk) {
@@ -349,18 +369,22 @@ void run(const Args& args, const CudaContext& context) {
   constexpr int64_t kPack = Pack<T>::kSize;
   const Walk walk = choose_walk(args, kPack);
   int64_t steps = kUnroll<kBackward>;
-  if (args.summed != kNone) {  // as few sums as keep the GPU full
+  if (args.summed != kNone) {
+    // Few sums cost little traffic, but four waves of blocks end more evenly than one.
     const int64_t resident =
         int64_t{context.multiprocessors} * kBlocksPerMultiprocessor<true> * kThreads;
     const int64_t packs = walk.outer * walk.size * walk.inner / kPack;
-    steps = std::clamp(ceil_div(packs, resident), steps, kMaxTermsPerThread);
+    const int64_t in_one_wave = ceil_div(packs, resident);
+    steps = std::clamp(std::max(in_one_wave / 4, std::min<int64_t>(in_one_wave, 32)), steps,
+                       kMaxTermsPerThread);
   }
   const int64_t positions = positions_per_period(walk, kPack, steps);
 
   Launch launch{.args = args,
                 .segments = walk.outer,
                 .segment = walk.size * walk.inner,
-                .period = positions * walk.inner};
+                .period = positions * walk.inner,
+                .along_lines = walk.dim == 0};
   const int64_t packs_per_period = ceil_div(launch.period, kPack);
   launch.packs_per_period = Divider(packs_per_period);
   for (int dim = 0; dim < args.dims; ++dim) launch.sizes[dim] = Divider(args.sizes[dim]);
@@ -368,8 +392,9 @@ void run(const Args& args, const CudaContext& context) {
     launch.access[input] = access_of(args, args.inputs[input], walk);
   }
   using Sum = Accumulator<T>;
+  const int64_t sums_along_walk = launch.along_lines ? packs_per_period : positions;
   if (args.summed != kNone) {
-    launch.sums = args.allocate_scratch(launch.segments * launch.period * sizeof(Sum));
+    launch.sums = args.allocate_scratch(walk.outer * sums_along_walk * walk.inner * sizeof(Sum));
   }
   start_kernel(extremum_kernel<T, kBackward>,
                ceil_div(launch.segments * packs_per_period, kThreads), kThreads, context, launch);
@@ -380,7 +405,7 @@ void run(const Args& args, const CudaContext& context) {
     Axes summed;
     int64_t stride = 1;
     for (int dim = 0; dim < args.dims; ++dim) {
-      const int64_t size = dim == walk.dim ? positions : args.sizes[dim];
+      const int64_t size = dim == walk.dim ? sums_along_walk : args.sizes[dim];
       (args.repeats[dim] ? summed : kept).add(size, stride);
       stride *= size;
     }
