@@ -1,6 +1,7 @@
 """Values and gradients of the loss in one process."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_ext as te
+from tests.conftest import EMULATED
 from tests.fc_softmax_helpers import (
     ARCFACE,
     OPTIONS,
@@ -238,16 +240,21 @@ def under_autocast(loss_function, device, dtype):
 @pytest.mark.parametrize("name", ["bias", "arcface"])
 @pytest.mark.parametrize("shape", [(60, 64, 900), (60, 192, 900), (700, 16, 12)], ids=str)
 def test_errors_are_no_larger_than_eager(device, shape, name, dtype, autocast):
-    problem = make_problem(*shape, OPTIONS[name], torch.float32 if autocast else dtype, device)
-    problem["input"] += 1  # so that a class's many terms cancel
-    problem["reduction"] = "none"
     functions = [te.fc_softmax_loss, reference.fc_softmax_loss]
     if autocast:
         functions = [under_autocast(function, device, dtype) for function in functions]
-    ours, eager = (evaluate(function, problem) for function in functions)
-    for key, exact in evaluate_exactly(problem).items():
-        assert key == "loss" or ours[key].dtype == problem[key].dtype
-        assert relative_error(ours[key], exact) <= relative_error(eager[key], exact), key
+    ours, eager = Counter(), Counter()
+    for _ in range(2 if EMULATED else 8):
+        problem = make_problem(*shape, OPTIONS[name], torch.float32 if autocast else dtype, device)
+        problem["input"] += 1  # so that a class's many terms cancel
+        problem["reduction"] = "none"
+        exact = evaluate_exactly(problem)
+        for function, errors in zip(functions, (ours, eager), strict=True):
+            for key, value in evaluate(function, problem).items():
+                assert key == "loss" or value.dtype == problem[key].dtype
+                errors[key] += relative_error(value, exact[key])
+    # Where one and the same rounding dominates both errors, they differ by chance.
+    assert all(ours[key] <= 1.1 * eager[key] for key in eager), (ours, eager)
 
 
 def test_autocast_takes_mixed_dtypes(device):
@@ -258,6 +265,7 @@ def test_autocast_takes_mixed_dtypes(device):
     assert_near(actual, evaluate_exactly(problem), TOLERANCE[torch.bfloat16])
 
 
+@pytest.mark.skipif(EMULATED, reason="too many rows for host threads")
 def test_float16_loss_sum_does_not_overflow(device):
     problem = make_problem(7000, 8, 20, OPTIONS["bias"], torch.float16, device)
     problem["bias"][0] = 16

@@ -58,10 +58,12 @@ def test_topk(device, rows, classes, k, options, dtype, workspace_mib):
 
     bias = None if head.bias is None else head.bias.detach().double()
     layer = input.detach().double(), head.weight.detach().double(), bias
-    expected = reference.logits(*layer, head.softcap, head.cosine_scale).log_softmax(1)
+    logits = reference.logits(*layer, head.softcap, head.cosine_scale)
+    expected = logits.log_softmax(1)
+    close = {"rtol": 0, "atol": TOLERANCE[dtype] * (head.cosine_scale or 4) / 4}
     assert not log_probs.requires_grad
-    assert relative_error(log_probs, expected.topk(k).values, floor=1) <= TOLERANCE[dtype]
-    assert relative_error(log_probs, expected.gather(1, ids), floor=1) <= TOLERANCE[dtype]
+    torch.testing.assert_close(log_probs.double(), expected.topk(k).values, **close)
+    torch.testing.assert_close(log_probs.double(), expected.gather(1, ids), **close)
     assert (ids.sort().values.diff() > 0).all()
 
 

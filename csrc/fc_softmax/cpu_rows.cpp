@@ -6,15 +6,17 @@
 namespace torch_ext {
 namespace {
 
+using fc_softmax::Matrix;
+
 struct Loop {
   static bool is_first() { return true; }
 
   // The op has checked the ids already, and named the bad one.
   static void check_class_id(bool /*in_range*/) {}
 
-  template <class Body>
-  static void each(int64_t count, const Body& body) {
-    for (int64_t i = 0; i < count; ++i) body(i);
+  template <class Value>
+  static void fill(const Matrix& row, int64_t begin, int64_t end, const Value& value) {
+    for (int64_t i = begin; i < end; ++i) row.store(0, i, value(i));
   }
 
   // In double, which a long chain of additions needs in order to match a blocked product.

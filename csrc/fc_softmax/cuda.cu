@@ -1,6 +1,7 @@
 // The passes over a slab's tile. A thread handles 16 bytes of a few rows at a time, so that the
 // classes' factors are read once for all of them.
 #include "core/cuda_helpers.h"
+#include "core/store_pack.h"
 #include "fc_softmax/slab_kernels.h"
 
 namespace torch_ext {
@@ -71,11 +72,11 @@ struct Classes {
     }
   }
 
-  __device__ static Pack<T> narrow(const Values& values) {
+  __device__ void store(const Matrix& tile, int64_t row, const Values& values) const {
     Pack<T> pack;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) pack.values[i] = values.values[i];
-    return pack;
+    store_pack(in(tile, row)->values, pack);
   }
 
   int64_t begin;
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(kStatsThreads) tile_stats(TileStats args) {
 #pragma unroll
     for (int r = 0; r < kStatsRows; ++r) {
       auto logits = classes.logits(dots[r]);
-      if (!kPlain && args.store_logits) *classes.in(args.tile, rows[r]) = Some::narrow(logits);
+      if (!kPlain && args.store_logits) classes.store(args.tile, rows[r], logits);
       if (!kPlain && args.formula.label_smoothing != 0) {
         auto weighted = logits;
 #pragma unroll
@@ -174,15 +175,18 @@ __global__ void __launch_bounds__(kGradThreads) tile_grad(TileGrad args) {
   for (int64_t first_row = int64_t{blockIdx.y} * kGradRows; first_row < args.rows;
        first_row += int64_t{gridDim.y} * kGradRows) {
     Pack<T> dots[kGradRows];
+    RowGrad<A> grads[kGradRows];
+    int64_t targets[kGradRows];
 #pragma unroll
     for (int r = 0; r < kGradRows; ++r) {
-      dots[r] = *classes.in(args.tile, std::min(first_row + r, args.rows - 1));
+      const int64_t row = std::min(first_row + r, args.rows - 1);
+      dots[r] = *classes.in(args.tile, row);
+      grads[r] = static_cast<const RowGrad<A>*>(args.row_grads)[row];
+      targets[r] = args.columns[row] - args.slab.first;
     }
 #pragma unroll
     for (int r = 0; r < kGradRows; ++r) {
-      const int64_t row = first_row + r;
-      if (row >= args.rows) break;
-      const RowGrad<A> grad = static_cast<const RowGrad<A>*>(args.row_grads)[row];
+      const RowGrad<A>& grad = grads[r];
       auto values = classes.logits(dots[r]);
 #pragma unroll
       for (int i = 0; i < Some::kSize; ++i) {
@@ -194,8 +198,8 @@ __global__ void __launch_bounds__(kGradThreads) tile_grad(TileGrad args) {
         }
         values.values[i] = value;
       }
-      classes.exclude(values, args.columns[row] - args.slab.first, 0);
-      *classes.in(args.out, row) = Some::narrow(values);
+      classes.exclude(values, targets[r], 0);
+      if (first_row + r < args.rows) classes.store(args.out, first_row + r, values);
     }
   }
 }

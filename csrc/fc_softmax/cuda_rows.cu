@@ -15,16 +15,35 @@ struct Warp {
     CUDA_KERNEL_ASSERT(in_range && "fc_softmax_loss: a target is not a class id");
   }
 
-  template <class Body>
-  __device__ static void each(int64_t count, const Body& body) {
-#pragma unroll 4
-    for (int64_t i = lane(); i < count; i += kWarpSize) body(i);
+  // Computes a few values before it uses any, so that their loads overlap.
+  template <class Value, class Use>
+  __device__ __forceinline__ static void each(int64_t begin, int64_t end, const Value& value,
+                                              const Use& use) {
+    constexpr int kBatch = 4;
+#pragma unroll 1
+    for (int64_t first = begin + lane(); first < end; first += int64_t{kBatch} * kWarpSize) {
+      decltype(value(0)) values[kBatch];
+#pragma unroll
+      for (int64_t k = 0; k < kBatch; ++k) {
+        values[k] = value(first + k * kWarpSize < end ? first + k * kWarpSize : first);
+      }
+#pragma unroll
+      for (int64_t k = 0; k < kBatch; ++k) {
+        if (first + k * kWarpSize < end) use(first + k * kWarpSize, values[k]);
+      }
+    }
+  }
+
+  template <class Value>
+  __device__ static void fill(const fc_softmax::Matrix& row, int64_t begin, int64_t end,
+                              const Value& value) {
+    each(begin, end, value, [&](int64_t i, auto element) { row.store(0, i, element); });
   }
 
   template <class Term>
   __device__ static auto sum(int64_t count, const Term& term) {
     decltype(term(0)) total = 0;
-    each(count, [&](int64_t i) { total += term(i); });
+    each(0, count, term, [&](int64_t /*i*/, auto element) { total += element; });
     return warp_sum(total);
   }
 };

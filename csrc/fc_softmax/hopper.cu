@@ -82,7 +82,7 @@ CUtensorMap map_boxes(const Matrix& matrix, int64_t rows, int64_t columns, uint3
   return map;
 }
 
-Stream make_stream(const Operands& operands, bool streams_classes, const float* factors) {
+Stream make_stream(const Operands& operands, bool streams_classes) {
   Matrix vectors = operands.vectors;
   vectors.row_stride = operands.rows.row_stride;  // that of a single vector is arbitrary
   const std::pair classes{vectors, operands.logits.slab.count};
@@ -90,7 +90,7 @@ Stream make_stream(const Operands& operands, bool streams_classes, const float* 
   const auto [streamed, streamed_count] = streams_classes ? classes : rows;
   const auto [held, held_count] = streams_classes ? rows : classes;
   return {.tiles = map_boxes(streamed, streamed_count, streamed.row_stride, kTile),
-          .factors = factors,
+          .sides = operands.sides,
           .held = static_cast<const uint32_t*>(held.data),
           .held_count = held_count,
           .features = static_cast<int>(held.row_stride),
@@ -122,9 +122,10 @@ void dispatch_shape(const Matrix& rows, const Body& body) {
 
 void start(const SweepClasses& args, const CudaContext& context) {
   const TileLogits& logits = args.logits;
-  start_kernel(pack_class_factors, ceil_div(logits.slab.count, kTile), kTile, context, logits,
-               reinterpret_cast<float2*>(args.factors));
-  Stream stream = make_stream(args, true, args.factors);
+  const bool half = args.rows.dtype == ScalarType::Half;
+  start_kernel(half ? pack_class_sides<c10::Half> : pack_class_sides<c10::BFloat16>,
+               ceil_div(logits.slab.count, kTile), kTile, context, logits, args.sides);
+  Stream stream = make_stream(args, true);
   stream.splits = args.splits;
   stream.block_flags = args.block_flags;
   if (args.partial_sums != nullptr) {
@@ -143,11 +144,13 @@ void start(const SweepClasses& args, const CudaContext& context) {
 }
 
 void start(const SweepRows& args, const CudaContext& context) {
-  start_kernel(pack_row_factors, ceil_div(args.logits.rows, kTile), kTile, context, args);
-  const Stream stream = make_stream(args, false, args.factors);
+  const bool half = args.rows.dtype == ScalarType::Half;
+  start_kernel(half ? pack_row_sides<c10::Half> : pack_row_sides<c10::BFloat16>,
+               ceil_div(args.logits.rows, kTile), kTile, context, args);
+  const Stream stream = make_stream(args, false);
   dispatch_shape<1, 2>(args.rows, [&](auto type, auto panels) {
     constexpr int kPanels = decltype(panels)::value;
-    start_pipeline<RowRing<kPanels>>(sum_rows<decltype(type), kPanels>, context, stream, args);
+    start_pipeline<SumRing<kPanels>>(sum_rows<decltype(type), kPanels>, context, stream, args);
   });
 }
 #else

@@ -10,6 +10,8 @@ constexpr int64_t kTile = kSlabStep;
 constexpr int64_t kMaxFeatures = 512;
 constexpr int64_t kMaxFusedFeatures = 128;  // with room in the registers for a second product
 
+constexpr int64_t kSideBytes = 20;
+
 struct IsAvailable {
   bool* result;
 };
@@ -18,6 +20,7 @@ struct Operands {
   TileLogits logits;
   Matrix rows;     // dense
   Matrix vectors;  // dense, with the same stride
+  char* sides;     // scratch: kSideBytes per streamed vector, for whole tiles
 };
 
 // What a stored row is relative to: factor * s * exp(z - reference).
@@ -29,7 +32,6 @@ struct RowScale {
 // Holds rows and streams classes, which are cut into `splits` ranges to fill the GPU.
 struct SweepClasses : Operands {
   int splits;
-  float* factors;  // scratch: two per padded class
   // Each may be null.
   float* partial_stats;  // [splits, rows, 2]: max and exp_sum
   float* partial_sums;   // [splits, rows, features]: sum of s * exp(z - max) * vector
@@ -59,13 +61,10 @@ struct CheckReferences {
   int* block_flags;
 };
 
-constexpr int kRowFactors = 3;
-
 // Holds classes and streams rows, for the gradients of weight and bias in one go. It writes the
 // former in pairs, of float32 or of the products' dtype.
 struct SweepRows : Operands {
   const RowGrad<float>* row_grads;
-  float* factors;  // scratch: kRowFactors per padded row
   FinishClasses finish;
   float* grad_bias;
 };

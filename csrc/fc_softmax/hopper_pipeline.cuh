@@ -21,9 +21,35 @@ constexpr int kStagingBytes = 16 * kTile * 2;  // a warp's rows of a tile, on th
 constexpr int kEntries = 64;                   // of a tile, per thread
 constexpr float kLog2E = 1.44269504088896F;
 
+// Reading a value per column from shared memory would take as long as the exponentials. So each
+// streamed vector has an addend, which one more step of the product adds to its dot products: a
+// strip holds it as three 16-bit terms, and the left operand is ones. A 32-bit extra follows, for
+// rarer uses, in the order in which the lanes read it.
+constexpr int kExtrasAt = kTile * 16;
+constexpr int kTileSideBytes = kTile * kSideBytes;
+
+template <class T>
+TE_PTX void write_side(char* sides, int64_t index, float addend, int extra) {
+  // Finite, since the strip also meets zeros.
+  const float limit = std::is_same_v<T, c10::Half> ? 65504.F : 1e38F;
+  float rest = fabsf(addend) > limit ? copysignf(limit, addend) : addend;
+  Pack<T> terms{};
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    terms.values[i] = rest;
+    rest -= terms.values[i];
+  }
+  char* side = sides + index / kTile * kTileSideBytes;
+  const int column = index % kTile;
+  reinterpret_cast<Pack<T>*>(side)[column] = terms;
+  reinterpret_cast<int*>(
+      side + kExtrasAt)[column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2] =
+      extra;
+}
+
 struct Stream {
   CUtensorMap tiles;
-  const float* factors;  // of the streamed vectors
+  const char* sides;     // of the streamed vectors
   const uint32_t* held;  // as pairs
   int64_t held_count;
   int features;
@@ -54,24 +80,23 @@ TE_PTX void for_each_item(const Stream& stream, const Body& body) {
   }
 }
 
-// A place in the ring, for kPanels panels per tile and kFactors floats per streamed vector.
-template <int kPanelCount, int kFactors, bool kStages>
+// A place in the ring, for kPanels panels per tile.
+template <int kPanelCount, bool kStages>
 struct Ring {
   static constexpr int kPanels = kPanelCount;
-  static constexpr int kSlots = kStages ? 11 : 8;
-  // By the time that a tile's first panel has a slot, nobody reads factors this many tiles old.
-  static constexpr int kFactorSlots = ceil_div(kSlots, kPanels) + 1;
-  static constexpr int kFactorBytes = kTile * kFactors * sizeof(float);
+  static constexpr int kSlots = kStages ? 10 : 8;
+  // By the time that a tile's first panel has a slot, nobody reads a side this many tiles old.
+  static constexpr int kSideSlots = ceil_div(kSlots, kPanels) + 1;
   static constexpr int kStagingAt = kSlots * kPanelBytes;
-  static constexpr int kFactorsAt = kStagingAt + (kStages ? kConsumerWarps * kStagingBytes : 0);
-  static constexpr int kBarriersAt = kFactorsAt + kFactorSlots * kFactorBytes;
+  static constexpr int kSidesAt = kStagingAt + (kStages ? kConsumerWarps * kStagingBytes : 0);
+  static constexpr int kBarriersAt = kSidesAt + kSideSlots * kTileSideBytes;
   static constexpr int kAlignment = 1024;  // of a swizzled panel
   static constexpr int kBytes = kBarriersAt + 2 * kSlots * 8 + kAlignment;
 
   TE_PTX uint32_t panel(int index) const { return base + index * kPanelBytes; }
   TE_PTX uint32_t filled(int index) const { return base + kBarriersAt + 8 * index; }
   TE_PTX uint32_t freed(int index) const { return filled(kSlots + index); }
-  TE_PTX uint32_t factors() const { return base + kFactorsAt + factor_slot * kFactorBytes; }
+  TE_PTX uint32_t side() const { return base + kSidesAt + side_slot * kTileSideBytes; }
 
   TE_PTX void next_panel() {
     if (++slot < kSlots) return;
@@ -79,7 +104,7 @@ struct Ring {
     phase ^= 1;
   }
 
-  TE_PTX void next_factors() { factor_slot = factor_slot + 1 < kFactorSlots ? factor_slot + 1 : 0; }
+  TE_PTX void next_side() { side_slot = side_slot + 1 < kSideSlots ? side_slot + 1 : 0; }
 
   TE_PTX void release(int index) const {
     if (threadIdx.x % kWarpSize == 0) arrive(freed(index));
@@ -88,8 +113,13 @@ struct Ring {
   uint32_t base;
   int slot = 0;
   uint32_t phase = 0;
-  int factor_slot = 0;
+  int side_slot = 0;
 };
+
+template <int kPanels>
+using SumRing = Ring<kPanels, false>;
+template <int kPanels>
+using StoreRing = Ring<kPanels, true>;
 
 template <class Ring>
 TE_PTX void produce(Ring ring, const Stream& stream) {
@@ -103,15 +133,15 @@ TE_PTX void produce(Ring ring, const Stream& stream) {
       for (int panel = 0; panel < Ring::kPanels; ++panel) {
         const uint32_t filled = ring.filled(ring.slot);
         wait_for_phase(ring.freed(ring.slot), ring.phase ^ 1);
-        arrive_expecting(filled, kPanelBytes + (panel == 0 ? Ring::kFactorBytes : 0));
+        arrive_expecting(filled, kPanelBytes + (panel == 0 ? kTileSideBytes : 0));
         load_box(ring.panel(ring.slot), stream.tiles, panel * kPanelFeatures, tile * kTile, filled);
         if (panel == 0) {
-          load_bytes(ring.factors(), stream.factors + int64_t{tile} * (Ring::kFactorBytes / 4),
-                     Ring::kFactorBytes, filled);
+          load_bytes(ring.side(), stream.sides + int64_t{tile} * kTileSideBytes, kTileSideBytes,
+                     filled);
         }
         ring.next_panel();
       }
-      ring.next_factors();
+      ring.next_side();
     }
   });
 }
@@ -146,29 +176,33 @@ struct Consumer {
     }
   }
 
-  // Starts the dot products with the next panel, and returns its slot.
-  TE_PTX int start_panel(int panel) {
+  // Waits for the next panel, and returns its slot.
+  TE_PTX int next_panel() {
     const int slot = ring.slot;
     wait_for_phase(ring.filled(slot), ring.phase);
-    begin_products();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      multiply<T, false>(tile, held[4 * panel + step], describe(ring.panel(slot) + 32 * step, 16),
-                         panel + step > 0);
-    }
     ring.next_panel();
     return slot;
+  }
+
+  TE_PTX void start_dots(int panel, Descriptor where) {
+    if (panel == 0) multiply<T, false>(tile, ones, describe_strip(ring.side()), false);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      multiply<T, false>(tile, held[4 * panel + step], where + 32 * step, true);
+    }
   }
 
   // For each tile: the dot products into `tile`, then use(tile index).
   template <class Use>
   TE_PTX void sweep(const Item& item, const Use& use) {
     for (int index = item.begin; index < item.end; ++index) {
-      take_turn();
       int previous = 0;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        const int slot = start_panel(panel);
+        const int slot = next_panel();
+        if (panel == 0) take_turn();
+        begin_products();
+        start_dots(panel, describe_panels(ring.panel(slot), 16));
         commit_products();
         if (panel == kPanels - 1) pass_turn();
         if (panel > 0) {
@@ -181,7 +215,7 @@ struct Consumer {
       ring.release(previous);
       pin(tile);
       use(index);
-      ring.next_factors();
+      ring.next_side();
     }
   }
 
@@ -195,7 +229,12 @@ struct Consumer {
     const auto start_tile = [&] {
       const int first = ring.slot;
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) start_panel(panel);
+      for (int panel = 0; panel < kPanels; ++panel) next_panel();
+      const Descriptor where = describe_panels(ring.panel(first), 16);
+      take_turn();
+      begin_products();
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) start_dots(panel, where + panel * kPanelBytes);
       commit_products();
       return first;
     };
@@ -205,7 +244,7 @@ struct Consumer {
 #pragma unroll
       for (int step = 0; step < kEntries / 8; ++step) {
         multiply<T, true>(sums, weights[step],
-                          describe(ring.panel(slot) + 2048 * step, kPanelBytes), true);
+                          describe_panels(ring.panel(slot), kPanelBytes) + 2048 * step, true);
       }
       commit_products();
     };
@@ -219,7 +258,7 @@ struct Consumer {
       pin(tile);
       weigh(index);
       pin(tile);
-      ring.next_factors();
+      ring.next_side();
     };
     const auto pack_weights = [&] {
 #pragma unroll
@@ -228,14 +267,12 @@ struct Consumer {
 
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    take_turn();
     int previous = start_tile();
     pass_turn();
     wait_for_products<0>();
     weigh_tile(item.begin);
     pack_weights();
     for (int index = item.begin + 1; index < item.end; ++index) {
-      take_turn();
       const int slot = start_tile();
       start_sums(previous);
       pass_turn();
@@ -250,6 +287,18 @@ struct Consumer {
     finish_sums(previous);
   }
 
+  // Calls body(entry, half, the extra of the entry's column).
+  template <class Body>
+  TE_PTX void with_extras(const Body& body) {
+#pragma unroll
+    for (int step = 0; step < kEntries / 8; ++step) {
+      const int4 four = load_shared(ring.side() + kExtrasAt + 64 * step + 16 * quad_lane());
+      const int extras[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) body(tile[8 * step + i], i / 2 % 2, extras[i / 4 * 2 + i % 2]);
+    }
+  }
+
   // Sixteen columns of `tile`, as a left operand.
   TE_PTX void pack(int step, uint32_t (&fragment)[4]) const {
 #pragma unroll
@@ -260,6 +309,7 @@ struct Consumer {
 
   Ring ring;
   int group;
+  uint32_t ones[4];
   uint32_t held[4 * kPanels][4];
   float tile[kEntries];
 };
@@ -293,7 +343,8 @@ TE_PTX void run_pipeline(const Stream& stream, const Work& work) {
     if (threadIdx.x == 0) produce(ring, stream);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    Consumer<T, Ring> consumer{ring, group};
+    const uint32_t ones = pack_pair<T>(1, 1);
+    Consumer<T, Ring> consumer{ring, group, {ones, ones, 0, 0}};
     if (group == 1) consumer.pass_turn();
     for_each_item(stream, [&](const Item& item) {
       consumer.hold(stream, item);

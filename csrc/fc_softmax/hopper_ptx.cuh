@@ -77,10 +77,10 @@ TE_PTX void store_fragment(uint32_t to, const uint32_t (&values)[4]) {
 }
 
 // Volatile, or the assembler holds on to values that are read twice, and runs out of registers.
-TE_PTX float4 load_shared(uint32_t from) {
-  float4 value;
-  asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+TE_PTX int4 load_shared(uint32_t from) {
+  int4 value;
+  asm volatile("ld.volatile.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "r"(from));
   return value;
 }
@@ -127,12 +127,32 @@ TE_PTX void pin(float (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-// A matrix in shared memory with 128-byte swizzled rows. The next 64 columns are `panel` bytes on.
-TE_PTX uint64_t describe(uint32_t address, uint32_t panel) {
-  constexpr uint64_t kEightRows = 1024;
-  constexpr uint64_t kSwizzle128 = 1;
-  return (address >> 4) | (uint64_t{panel} >> 4 << 16) | (kEightRows >> 4 << 32) |
-         (kSwizzle128 << 62);
+// Where a right operand lies in shared memory. Moving it by 16 bytes adds one to `low`.
+struct Descriptor {
+  uint32_t low;
+  uint32_t high;
+};
+
+// Swizzled rows of 128 bytes. The next 64 columns are `panel` bytes on.
+TE_PTX Descriptor describe_panels(uint32_t address, uint32_t panel) {
+  constexpr uint32_t kSwizzle128 = 1U << 30;
+  return {address / 16 | panel / 16 << 16, 8 * 128 / 16 | kSwizzle128};
+}
+
+// Plain rows of 16 bytes, which serve as both halves of the depth.
+TE_PTX Descriptor describe_strip(uint32_t address) {
+  return {address / 16, 8 * 16 / 16};
+}
+
+TE_PTX Descriptor operator+(Descriptor descriptor, uint32_t bytes) {
+  return {descriptor.low + bytes / 16, descriptor.high};
+}
+
+TE_PTX bool is_elected() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected != 0;
 }
 
 #define TE_8(d, i)                                                                            \
@@ -167,7 +187,10 @@ TE_PTX uint64_t describe(uint32_t address, uint32_t panel) {
 // d (+)= a b for a warpgroup: a is 64 x 16 in registers, and b is 16 x (2 kCount). With kByRows
 // the depth runs down b's rows in shared memory, and otherwise along them.
 template <class T, bool kByRows, int kCount>
-TE_PTX void multiply(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+TE_PTX void multiply(float (&d)[kCount], const uint32_t (&a)[4], Descriptor where,
+                     bool accumulate) {
+  uint64_t b = 0;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(b) : "r"(where.low), "r"(where.high));
   if constexpr (std::is_same_v<T, c10::Half>) {
     TE_WGMMA("f16")
   } else {

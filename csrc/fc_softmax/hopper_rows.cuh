@@ -5,20 +5,25 @@
 
 namespace torch_ext::fc_softmax::hopper {
 
-// Per tile: each row's negated maximum and softmax factor, then their targets' places in the slab.
-__global__ void pack_row_factors(SweepRows args) {
-  const int64_t row = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+// A row's addend holds its maximum and the size of its softmax factor. Its extra is the place of
+// its target in the slab, and the factor's sign.
+constexpr int kNoTarget = std::numeric_limits<int>::max();
+constexpr int kSignBit = ~kNoTarget;
+
+template <class T>
+__global__ void pack_row_sides(SweepRows args) {
+  const int64_t row = int64_t{blockIdx.x} * kTile + threadIdx.x;
   const TileLogits& logits = args.logits;
-  if (row >= round_up(logits.rows, kTile)) return;
   const RowGrad<float> grad = row < logits.rows ? args.row_grads[row] : RowGrad<float>{};
   const int64_t column = row < logits.rows ? logits.columns[row] - logits.slab.first : -1;
-  const int target = column >= 0 && column < logits.slab.count ? column : -1;
-  float* tile = args.factors + row / kTile * kTile * kRowFactors;
-  reinterpret_cast<float2*>(tile)[row % kTile] = {-grad.max * kLog2E, grad.softmax};
-  tile[2 * kTile + row % kTile] = __int_as_float(target);
+  const int target = column >= 0 && column < logits.slab.count ? column : kNoTarget;
+  // An infinite factor must not be clamped to a finite one.
+  const float size = isinf(grad.softmax) ? NAN : logf(fabsf(grad.softmax));
+  write_side<T>(args.sides, row, (size - grad.max) / float(logits.scale),
+                target | (grad.softmax < 0 ? kSignBit : 0));
 }
 
-// As finish_classes, on the registers. `factor` comes first.
+// As finish_classes, on the registers, for normalised vectors.
 template <class T, class Worker>
 TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker::kSums], int half,
                              int64_t index, float factor, const FinishClasses& finish) {
@@ -31,9 +36,7 @@ TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker:
       radial += sums[4 * j + 2 * half] * held(j).x + sums[4 * j + 2 * half + 1] * held(j).y;
     }
     radial = quad_sum(radial);
-    const float inverse = inside ? static_cast<const float*>(finish.inverse_norms)[index] : 0;
-    if (finish.normalized) factor *= inverse;
-    if (!finish.normalized) radial = radial * inverse * inverse;
+    if (inside) factor *= static_cast<const float*>(finish.inverse_norms)[index];
   }
   if (!inside) return;
   if (finish.factor != nullptr) factor *= *static_cast<const float*>(finish.factor);
@@ -59,58 +62,37 @@ TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker:
   }
 }
 
-template <int kPanels>
-using RowRing = Ring<kPanels, kRowFactors, false>;
-
+// For classes without scales of their own.
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kThreads, 1)
     sum_rows(const __grid_constant__ Stream stream, const __grid_constant__ SweepRows args) {
-  using Worker = Consumer<T, RowRing<kPanels>>;
-  run_pipeline<T, RowRing<kPanels>>(stream, [&](auto& consumer, const Item& item) {
+  using Worker = Consumer<T, SumRing<kPanels>>;
+  run_pipeline<T, SumRing<kPanels>>(stream, [&](auto& consumer, const Item& item) {
     const TileLogits& logits = args.logits;
-    int own[2];
-    float scale[2];
-    float bias[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      own[half] = Worker::held_index(item, half);
-      const auto value = [&](const void* array, float absent) {
-        return array != nullptr ? static_cast<const float*>(array)[own[half]] : absent;
-      };
-      scale[half] = float(logits.scale) * value(logits.class_scale, 1) * kLog2E;
-      bias[half] = value(logits.bias, 0) * kLog2E;
+    const float unit = float(logits.scale) * kLog2E;
+    const int first = Worker::held_index(item, 0);  // the other class is 8 further on
+    float bias[2] = {};
+    if (logits.bias != nullptr) {
+      bias[0] = static_cast<const float*>(logits.bias)[first] * kLog2E;
+      bias[1] = static_cast<const float*>(logits.bias)[first + 8] * kLog2E;
     }
     float sums[Worker::kSums];
     float totals[2] = {};
     const auto weigh = [&](int /*index*/) {
       float (&tile)[kEntries] = consumer.tile;
-      const uint32_t factors = consumer.ring.factors();
+      const int4 some =
+          load_shared(consumer.ring.side() + kExtrasAt + threadIdx.x % kWarpSize * 16);
 #pragma unroll
-      for (int j = 0; j < kEntries / 4; ++j) {
-        const float4 pair = load_shared(factors + 64 * j + 16 * Worker::quad_lane());
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float logit = fmaf(tile[4 * j + i], scale[i / 2], bias[i / 2]);
-          tile[4 * j + i] = i % 2 == 0 ? pair.y * power_of_two(logit + pair.x)
-                                       : pair.w * power_of_two(logit + pair.z);
-        }
+      for (int at = 0; at < kEntries; ++at) {
+        tile[at] = power_of_two(fmaf(tile[at], unit, bias[at / 2 % 2]));
       }
-      // Few tiles have a row whose target is among the warp's 16 classes.
-      const uint32_t targets = factors + kTile * sizeof(float2);
-      const float4 some = load_shared(targets + threadIdx.x % kWarpSize * sizeof(float4));
-      const auto is_near = [&](float bits) { return __float_as_int(bits) >> 4 == own[0] >> 4; };
+      // Few tiles have a negative factor, or a target among the warp's 16 classes.
+      const auto matters = [&](int extra) { return (extra < 0) | (extra >> 4 == first >> 4); };
       if (__any_sync(kAllLanes,
-                     is_near(some.x) | is_near(some.y) | is_near(some.z) | is_near(some.w))) {
-#pragma unroll
-        for (int j = 0; j < kEntries / 4; ++j) {
-          const float4 four = load_shared(targets + 32 * j + Worker::quad_lane() / 2 * 16);
-          const bool upper = Worker::quad_lane() % 2 != 0;
-          const float bits[] = {upper ? four.z : four.x, upper ? four.w : four.y};
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            if (__float_as_int(bits[i % 2]) == own[i / 2]) tile[4 * j + i] = 0;
-          }
-        }
+                     matters(some.x) | matters(some.y) | matters(some.z) | matters(some.w))) {
+        consumer.with_extras([&](float& entry, int half, int extra) {
+          entry = (extra & kNoTarget) == first + 8 * half ? 0 : extra < 0 ? -entry : entry;
+        });
       }
       if (args.grad_bias == nullptr) return;
 #pragma unroll
@@ -119,12 +101,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     consumer.sweep_and_sum(item, sums, weigh, [] {});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const int index = first + 8 * half;
       const float total = quad_sum(totals[half]);
-      if (args.grad_bias != nullptr && own[half] < logits.slab.count && Worker::quad_lane() == 0) {
-        args.grad_bias[own[half]] = total;
+      if (args.grad_bias != nullptr && index < logits.slab.count && Worker::quad_lane() == 0) {
+        args.grad_bias[index] = total;
       }
       if (args.finish.out.data == nullptr) continue;
-      store_class_grad<T>(consumer, sums, half, own[half], scale[half] / kLog2E, args.finish);
+      store_class_grad<T>(consumer, sums, half, index, float(logits.scale), args.finish);
     }
   });
 }

@@ -23,6 +23,10 @@ T* data_as(const at::Tensor& tensor) {
   return static_cast<T*>(data_or_null(tensor));
 }
 
+at::Tensor allocate_sides(const Slabs& slabs, int64_t streamed) {
+  return allocate({round_up(streamed, kTile), kSideBytes}, slabs.accumulator.dtype(at::kByte));
+}
+
 // The number of ranges of classes that makes the GPU's last wave end soonest.
 int choose_splits(const SweepInputs& inputs, Slab slab) {
   const int64_t processors = cuda_context(inputs.weight.device()).multiprocessors;
@@ -83,17 +87,18 @@ void sweep_classes(const Slabs& slabs, Slab slab, const at::Tensor& vectors, con
   const auto partial = [&](const at::Tensor& total, int64_t width) {
     return total.defined() ? allocate({splits, rows, width}, slabs.accumulator) : total;
   };
-  const at::Tensor factors = allocate({round_up(slab.count, kTile), 2}, slabs.accumulator);
+  const at::Tensor sides = allocate_sides(slabs, slab.count);
   const at::Tensor stats = partial(out.stats, 2);
   const at::Tensor sums = partial(out.sums, features);
-  launch_cuda(vectors.device(), SweepClasses{{slabs.logits(slab, out.tile),
-                                              matrix_of(inputs.operand), matrix_of(vectors)},
-                                             splits,
-                                             data_as<float>(factors),
-                                             data_as<float>(stats),
-                                             data_as<float>(sums),
-                                             data_as<RowScale>(out.row_scales),
-                                             data_as<int>(out.block_flags)});
+  launch_cuda(vectors.device(),
+              SweepClasses{{slabs.logits(slab, out.tile), matrix_of(inputs.operand),
+                            matrix_of(vectors), data_as<char>(sides)},
+                           splits,
+
+                           data_as<float>(stats),
+                           data_as<float>(sums),
+                           data_as<RowScale>(out.row_scales),
+                           data_as<int>(out.block_flags)});
   if (!stats.defined()) return;
   launch_cuda(vectors.device(),
               MergeSplits{rows, features, splits, data_as<float>(stats), data_as<float>(sums),
@@ -136,15 +141,15 @@ void add_kept_grads(Slabs& slabs, const Kept& kept, const at::Tensor& row_grads,
 
 void sweep_rows(Slabs& slabs, const at::Tensor& row_grads, const SweepGrads& grads) {
   const SweepInputs& inputs = slabs.inputs;
-  const at::Tensor factors =
-      allocate({round_up(inputs.rows(), kTile), kRowFactors}, slabs.accumulator);
+  const at::Tensor sides = allocate_sides(slabs, inputs.rows());
   for (const Slab slab : slabs.cut(slabs.all(), 0)) {
     const at::Tensor vectors = slabs.vectors(slab);
     launch_cuda(
         vectors.device(),
-        SweepRows{{slabs.logits(slab, {}), matrix_of(inputs.operand), matrix_of(vectors)},
+        SweepRows{{slabs.logits(slab, {}), matrix_of(inputs.operand), matrix_of(vectors),
+                   data_as<char>(sides)},
                   data_as<RowGrad<float>>(row_grads),
-                  data_as<float>(factors),
+
                   slabs.finish(slab, vectors, grads.weight),
                   grads.bias.defined() ? data_as<float>(grads.bias) + slab.first : nullptr});
   }
@@ -153,6 +158,9 @@ void sweep_rows(Slabs& slabs, const at::Tensor& row_grads, const SweepGrads& gra
 }  // namespace
 
 bool takes(const at::Tensor& weight, const Options& options) {
+  // The kernels mask a logit by a finite addend, which a tiny scale would undo.
+  const double scale = options.formula.cosine_scale;
+  if (scale != 0 && scale < 1) return false;
   if (c10::elementSize(options.product_dtype) != 2 || weight.sym_size(1) == 0 ||
       weight.sym_size(1) > kMaxFeatures || options.formula.softcap != 0 ||
       options.formula.label_smoothing != 0) {

@@ -21,13 +21,29 @@ struct Matrix {
     return static_cast<T*>(data) + (row_ids != nullptr ? row_ids[index] : index) * row_stride;
   }
 
+  // One row, as a matrix that needs no look-up.
+  TE_HOST_DEVICE Matrix only(int64_t index) const {
+    const int64_t bytes = dtype == ScalarType::Double ? 8 : dtype == ScalarType::Float ? 4 : 2;
+    const int64_t stored = row_ids != nullptr ? row_ids[index] : index;
+    return {static_cast<char*>(data) + stored * row_stride * bytes, dtype, 0, column_stride};
+  }
+
   // The dtype is a run-time branch: these serve work that does not grow with rows x classes.
   template <class A>
   TE_HOST_DEVICE A load(int64_t index, int64_t column) const {
     const int64_t at = column * column_stride;
-    if (std::is_same_v<A, double> || dtype == ScalarType::Float) return row<A>(index)[at];
+    const bool wide = std::is_same_v<A, double> || dtype == ScalarType::Float;
+#ifdef __CUDA_ARCH__
+    // Without branches, so that a loop's loads can be in flight together.
+    const A value = wide ? row<A>(index)[at] : 0;
+    const uint16_t bits = wide ? 0 : row<uint16_t>(index)[at];
+    const float half = c10::Half(bits, c10::Half::from_bits());
+    return wide ? value : dtype == ScalarType::Half ? half : __uint_as_float(uint32_t{bits} << 16);
+#else
+    if (wide) return row<A>(index)[at];
     if (dtype == ScalarType::BFloat16) return row<c10::BFloat16>(index)[at];
     return row<c10::Half>(index)[at];
+#endif
   }
 
   template <class A>

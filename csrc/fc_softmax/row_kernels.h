@@ -47,8 +47,10 @@ struct TargetPairs {
 
   template <class A, class Lanes>
   TE_ROW_FUNCTION Pair<A> measure(int64_t row, int64_t column) const {
-    const auto x = [&](int64_t i) { return input.load<A>(row, i); };
-    const auto w = [&](int64_t i) { return weight.load<A>(column, i); };
+    const Matrix own = input.only(row);
+    const auto x = [&](int64_t i) { return own.load<A>(0, i); };
+    const Matrix vector = column < 0 ? Matrix{} : weight.only(column);
+    const auto w = [&](int64_t i) { return vector.load<A>(0, i); };
     const auto square_sum = [&](auto value) {
       return Lanes::sum(features, [&](int64_t i) {
         const A element = value(i);
@@ -101,10 +103,12 @@ struct PrepareRows : RowKernel {
   TE_ROW_FUNCTION void run(int64_t row) const {
     const int64_t column = find_column<Lanes>(targets[row]);
     const auto pair = pairs.measure<A, Lanes>(row, column);
-    Lanes::each(round_up(pairs.features, kFeatureStep), [&](int64_t i) {
-      const bool blank = column == kIgnored || i >= pairs.features;
-      operand.store(row, i, blank ? 0 : pairs.input.load<A>(row, i) * pair.input_scale);
-    });
+    const Matrix own = pairs.input.only(row);
+    const int64_t filled = column == kIgnored ? 0 : pairs.features;
+    Lanes::fill(operand.only(row), 0, filled,
+                [&](int64_t i) { return own.load<A>(0, i) * pair.input_scale; });
+    Lanes::fill(operand.only(row), filled, round_up(pairs.features, kFeatureStep),
+                [](int64_t) { return A(0); });
     if (!Lanes::is_first()) return;
     columns[row] = column;
     static_cast<RowStats<A>*>(stats)[row] = {.target = pair.logit,
@@ -118,8 +122,17 @@ struct PrepareRows : RowKernel {
     const int64_t local = target - first_class;
     const int64_t* sample = pairs.weight.row_ids;
     if (sample == nullptr) return local >= 0 && local < class_count ? local : kElsewhere;
-    const int64_t place = std::lower_bound(sample, sample + class_count, local) - sample;
-    return place < class_count && sample[place] == local ? place : kElsewhere;
+    // std::lower_bound compiles for a GPU, but gives wrong answers there.
+    for (int64_t low = 0, high = class_count; low < high;) {
+      const int64_t middle = (low + high) / 2;
+      if (sample[middle] == local) return middle;
+      if (sample[middle] < local) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return kElsewhere;
   }
 };
 
@@ -213,24 +226,21 @@ struct FinishRows : RowKernel {
           of_vector * pair.input_scale, of_vector * pair.cosine * pair.weight_scale};
     }
     if (grad_input.data == nullptr) return;
-    if (column == kIgnored) {
-      return Lanes::each(pairs.features, [&](int64_t i) { grad_input.store(row, i, A(0)); });
-    }
-
-    const auto unit = [&](int64_t i) { return pairs.input.load<A>(row, i) * pair.input_scale; };
-    const auto grad = [&](int64_t i) {
-      const A swept = grad_operand.load<A>(row, i);
-      return column < 0 ? swept : swept + of_vector * pairs.weight.load<A>(column, i);
+    const auto write = [&](auto value) {
+      Lanes::fill(grad_input.only(row), 0, pairs.features, value);
     };
+    if (column == kIgnored) return write([](int64_t) { return A(0); });
+
+    const Matrix own = pairs.input.only(row);
+    const A* swept = grad_operand.row<A>(row);
+    // Where the target is another rank's, of_vector is zero and any vector will do.
+    const Matrix vector = column < 0 ? own : pairs.weight.only(column);
+    const auto unit = [&](int64_t i) { return own.load<A>(0, i) * pair.input_scale; };
+    const auto grad = [&](int64_t i) { return swept[i] + of_vector * vector.load<A>(0, i); };
     const A factor = A(input_factor) * pair.input_scale;
-    if (pairs.formula.cosine_scale == 0) {
-      return Lanes::each(pairs.features,
-                         [&](int64_t i) { grad_input.store(row, i, factor * grad(i)); });
-    }
+    if (pairs.formula.cosine_scale == 0) return write([&](int64_t i) { return factor * grad(i); });
     const A radial = Lanes::sum(pairs.features, [&](int64_t i) { return unit(i) * grad(i); });
-    Lanes::each(pairs.features, [&](int64_t i) {
-      grad_input.store(row, i, factor * (grad(i) - radial * unit(i)));
-    });
+    write([&](int64_t i) { return factor * (grad(i) - radial * unit(i)); });
   }
 };
 
@@ -253,8 +263,13 @@ struct AddTargetGrads : RowKernel {
     const int64_t first_feature = item / rows * kSpan;
     const int64_t column = sorted_columns[begin];
     if (column < 0 || (begin > 0 && sorted_columns[begin - 1] == column)) return;
-    int64_t length = 1;
-    while (begin + length < rows && sorted_columns[begin + length] == column) ++length;
+    int64_t length = 1;  // by doubling steps, then halving ones
+    const auto in_run = [&](int64_t k) {
+      return begin + k < rows && sorted_columns[begin + k] == column;
+    };
+    int64_t step = 1;
+    for (; in_run(length + step - 1); step *= 2) length += step;
+    while ((step /= 2) > 0) length += in_run(length + step - 1) ? step : 0;
     const int64_t* run = sorted_rows + begin;
     const auto* terms = static_cast<const TargetTerm<A>*>(target_terms);
 
@@ -264,13 +279,15 @@ struct AddTargetGrads : RowKernel {
     }
     if (grad_weight.data == nullptr) return;
     const A of_weight = Lanes::sum(length, [&](int64_t k) { return terms[run[k]].of_weight; });
-    Lanes::each(std::min(+kSpan, pairs.features - first_feature), [&](int64_t offset) {
-      const int64_t i = first_feature + offset;
-      A sum = of_weight == 0 ? 0 : -of_weight * pairs.weight.load<A>(column, i);
+    const Matrix out = grad_weight.only(column);
+    const Matrix vector = pairs.weight.only(column);
+    const int64_t end = std::min(first_feature + kSpan, pairs.features);
+    Lanes::fill(out, first_feature, end, [&](int64_t i) {
+      A sum = -of_weight * vector.load<A>(0, i);
       for (int64_t k = 0; k < length; ++k) {
         sum += terms[run[k]].of_input * pairs.input.load<A>(run[k], i);
       }
-      grad_weight.store(column, i, grad_weight.load<A>(column, i) + sum);
+      return out.load<A>(0, i) + sum;
     });
   }
 };

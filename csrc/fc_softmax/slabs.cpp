@@ -6,6 +6,7 @@
 
 #include "core/allocate.h"
 #include "core/launch.h"
+#include "fc_softmax/hopper_kernels.h"
 
 namespace torch_ext::fc_softmax {
 namespace {
@@ -33,11 +34,14 @@ KeptSizes::KeptSizes(const c10::SymInt& classes, const at::Tensor& weight, const
     : padded_classes((classes + kSlabStep - 1) / kSlabStep * kSlabStep) {
   const int64_t features = weight.sym_size(1).guard_int(__FILE__, __LINE__);
   const bool cosine = options.formula.cosine_scale != 0;
-  // float16 has no room for the inverse norms in the gradient's tile.
+  // float16 has no room for the inverse norms in the gradient's tile, and with few features a
+  // normalised copy costs less than scaling every logit.
+  const bool normalizes =
+      options.product_dtype == ScalarType::Half ||
+      (options.product_dtype == ScalarType::BFloat16 && features <= hopper::kMaxFusedFeatures);
   copies_weight = weight.scalar_type() != options.product_dtype || options.sample_rate < 1 ||
                   features % kFeatureStep != 0 || !weight.is_contiguous() ||
-                  weight.sym_storage_offset() % kFeatureStep != 0 ||
-                  (cosine && options.product_dtype == ScalarType::Half);
+                  weight.sym_storage_offset() % kFeatureStep != 0 || (cosine && normalizes);
   const auto workspace = static_cast<int64_t>(options.workspace_bytes);
   norms = padded_classes * (cosine ? size_of(options.accumulator_dtype()) : 0);
   copy = padded_classes * round_up(features, kFeatureStep) * size_of(options.product_dtype);
@@ -78,11 +82,15 @@ std::vector<Slab> Slabs::cut(Slab range, int64_t entry_bytes) const {
       class_bytes == 0 ? range.count + kSlabStep : sizes_.scratch.expect_int() / class_bytes;
   const int64_t widest = std::max(allowance / kSlabStep, int64_t{1}) * kSlabStep;
   std::vector<Slab> slabs;
-  for (int64_t first = range.first; first < range.end(); first = slabs.back().end()) {
-    const int64_t left = range.end() - first;
+  // cuBLAS is five times slower on an odd number of classes, so those get a small slab of their
+  // own.
+  const int64_t odd = range.count % kFeatureStep == 0 ? 0 : range.count % kSlabStep;
+  for (int64_t first = range.first; first < range.end() - odd; first = slabs.back().end()) {
+    const int64_t left = range.end() - odd - first;
     const int64_t even = round_up(ceil_div(left, ceil_div(left, widest)), kSlabStep);
     slabs.push_back({first, std::min(even, left)});
   }
+  if (odd > 0) slabs.push_back({range.end() - odd, odd});
   return slabs;
 }
 

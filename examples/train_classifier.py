@@ -1,0 +1,167 @@
+"""Trains a ShuffleNetV2 in DDP, followed by the class-sharded head with an ArcFace margin.
+
+torchrun --nproc-per-node 2 examples/train_classifier.py [--data DIR]
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from image_sets import Glyphs, ImageFolder
+from report import COLUMNS, ROWS, save_report
+from shufflenet import ShuffleNetV2
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+import torch_ext as te
+
+FEATURES = 128
+RANK = int(os.environ.get("RANK", 0))
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+
+ImageSet = Glyphs | ImageFolder
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--data", type=Path, help="a folder with a subfolder of images per class (default: glyphs)")
+    add("--image-size", type=int, default=32)
+    add("--steps", type=int, default=700)
+    add("--batch-size", type=int, default=128, help="over all ranks")
+    add("--learning-rate", type=float, default=0.01)
+    add("--workers", type=int, default=0, help="processes per rank that load images")
+    add("--output", type=Path, default=Path("runs/classifier"))
+    arguments = parser.parse_args()
+    if arguments.batch_size < 2 * RANKS or arguments.steps < 1:
+        parser.error("there must be a step, and batch norm needs two images on each rank")
+    return arguments
+
+
+def join_ranks() -> torch.device:
+    device, backend = torch.device("cpu"), "shm"
+    if gpus := torch.cuda.device_count():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+        torch.cuda.set_device(device)
+        # NCCL wants a GPU for each rank.
+        backend = "nccl" if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus else "gloo"
+    if RANKS > 1:
+        dist.init_process_group(backend)
+    return device
+
+
+def say(text: str) -> None:
+    if RANK == 0:
+        print(text, flush=True)
+
+
+def make_backbone(image_size: int) -> nn.Module:
+    network = ShuffleNetV2(
+        (2, 2, 2), (24, 48, 96, 192, 512), FEATURES, small_images=image_size <= 64
+    )
+    return nn.Sequential(network, nn.BatchNorm1d(FEATURES)).to(memory_format=torch.channels_last)
+
+
+def mean_over_ranks(total: Tensor, count: int) -> float:
+    sums = torch.stack([total.float(), torch.tensor(float(count), device=total.device)])
+    if RANKS > 1:
+        dist.all_reduce(sums)
+    return float(sums[0] / sums[1])
+
+
+def training_samples(images: ImageSet, arguments: argparse.Namespace) -> Iterator[Tensor]:
+    """This rank's share of each batch. A batch depends on its step alone."""
+    for step in range(arguments.steps):
+        generator = torch.Generator().manual_seed(step)
+        picks = torch.randint(len(images.training), (arguments.batch_size,), generator=generator)
+        yield images.training[picks].tensor_split(RANKS)[RANK]
+
+
+def train(model: nn.ModuleDict, images: ImageSet, arguments: argparse.Namespace) -> list[float]:
+    device = model.head.weight.device
+    optimizer = torch.optim.AdamW(model.parameters(), arguments.learning_rate, fused=True)
+    samples = training_samples(images, arguments)
+    batches = DataLoader(images, batch_size=None, sampler=samples, num_workers=arguments.workers)
+    losses, start = [], time.monotonic()
+    for step, (pixels, labels) in enumerate(batches, start=1):
+        progress = step / arguments.steps
+        for group in optimizer.param_groups:  # up for a tenth of the run, then down
+            group["lr"] = arguments.learning_rate * min(10 * progress, 1.01 - progress)
+        features = model.backbone(pixels.to(device, memory_format=torch.channels_last))
+        loss, correct = model.head.loss_and_correct(features, labels.to(device))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        if step % 50 == 0 or step == arguments.steps:
+            accuracy = mean_over_ranks(correct.sum(), len(correct))
+            say(
+                f"step {step:4}/{arguments.steps}  loss {losses[-1]:6.3f}  "
+                f"batch accuracy {accuracy:6.1%}  {time.monotonic() - start:4.0f} s"
+            )
+    return losses
+
+
+@torch.no_grad()
+def predict(model: nn.ModuleDict, images: ImageSet, samples: Tensor) -> tuple[Tensor, ...]:
+    """The samples' pixels, true classes and predicted classes. All ranks call it together."""
+    # A rank without samples still has to help the others.
+    pixels, labels = images[samples if len(samples) else images.held_out[:1]]
+    features = model.backbone(
+        pixels.to(model.head.weight.device, memory_format=torch.channels_last)
+    )
+    _, classes = model.head.topk(features[: len(samples)], k=1)
+    return pixels, labels[: len(samples)], classes[:, 0].cpu()
+
+
+def held_out_accuracy(model: nn.ModuleDict, images: ImageSet, batch_size: int) -> float:
+    hits, count = torch.zeros((), device=model.head.weight.device), 0
+    for batch in images.held_out.split(batch_size):
+        _, labels, guesses = predict(model, images, batch.tensor_split(RANKS)[RANK])
+        hits += int((labels == guesses).sum())
+        count += len(labels)
+    return mean_over_ranks(hits, count)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    size = arguments.image_size
+    images = ImageFolder(size, arguments.data) if arguments.data else Glyphs(size)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    device = join_ranks()
+    classes = len(images.class_names)
+    say(f"{classes} classes, {RANKS} rank(s) on {device.type}")
+
+    torch.manual_seed(0)
+    backbone = make_backbone(size).to(device)
+    head = te.DistributedFCSoftmax(
+        FEATURES, classes, cosine_scale=24.0, arc_margin=0.3, device=device
+    )
+    # Only the backbone goes into DDP. Each rank has its own part of the head.
+    wrapped = DistributedDataParallel(backbone) if RANKS > 1 else backbone
+    model = nn.ModuleDict({"backbone": wrapped, "head": head})
+    losses = train(model, images, arguments)
+
+    model.eval()
+    accuracy = held_out_accuracy(model, images, arguments.batch_size)
+    result = (
+        f"held-out accuracy {accuracy:.1%} on {len(images.held_out)} images of {classes} classes"
+    )
+    say(result)
+    shown = images.held_out[torch.randperm(len(images.held_out))[: ROWS * COLUMNS]]
+    pixels, *ids = predict(model, images, shown)
+    if RANK == 0:
+        truths, guesses = ([images.class_names[index] for index in column] for column in ids)
+        save_report(arguments.output / "report.png", result, losses, pixels, truths, guesses)
+        say(f"saved {arguments.output / 'report.png'}")
+    if RANKS > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
