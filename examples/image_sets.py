@@ -20,7 +20,7 @@ FONTS = ["DejaVuSans.ttf", "DejaVuSans-Bold.ttf", "DejaVuSans-Oblique.ttf"]
 
 
 class Glyphs:
-    """Each class is a character. Each sample is a font and a distortion that no other sample has."""
+    """Each class is a character. Each sample has a font, and a distortion of its own."""
 
     def __init__(self, size: int, classes: int = 1200) -> None:
         self.size = size
@@ -66,7 +66,7 @@ class Glyphs:
 
 
 class ImageFolder:
-    """One subfolder per class. Each class holds out a tenth of its images, unless it has only one."""
+    """One subfolder per class. A class with several images holds out a tenth of them."""
 
     def __init__(self, size: int, folder: Path) -> None:
         self.size = size
