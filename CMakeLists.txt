@@ -33,9 +33,16 @@ target_compile_options(settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp;-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math>")
 
-add_library(host OBJECT ${host_sources})
+include(cmake/JoinByFolder.cmake)
+join_by_folder(joined_host_sources ${host_sources})
+add_library(host OBJECT ${joined_host_sources})
 target_link_libraries(host PRIVATE settings)
 target_compile_options(host PRIVATE -O1)  # glue: more optimisation only costs build time
+
+# Never built by default: it gives clang-tidy and editors a command for each file.
+add_library(host_files OBJECT EXCLUDE_FROM_ALL ${host_sources})
+target_link_libraries(host_files PRIVATE settings)
+target_compile_definitions(host_files PRIVATE $<TARGET_PROPERTY:host,COMPILE_DEFINITIONS>)
 
 add_library(torch_ext SHARED $<TARGET_OBJECTS:host>)
 target_link_libraries(torch_ext PRIVATE settings)

@@ -1,0 +1,20 @@
+# Writes one source file for each folder of csrc, which includes the given files of that folder.
+# Parsing ATen's headers is most of a host file's cost, and this pays it once a family.
+# CMake's UNITY_BUILD would write absolute paths, which a compiler cache cannot share.
+function(join_by_folder result)
+  set(folders "")
+  foreach(source IN LISTS ARGN)
+    file(RELATIVE_PATH source "${PROJECT_SOURCE_DIR}/csrc" "${source}")
+    cmake_path(GET source PARENT_PATH folder)
+    list(APPEND folders ${folder})
+    string(APPEND text_${folder} "#include <${source}>  // NOLINT(bugprone-suspicious-include)\n")
+  endforeach()
+  list(REMOVE_DUPLICATES folders)
+  set(joined "")
+  foreach(folder IN LISTS folders)
+    set(output "${PROJECT_BINARY_DIR}/joined/${folder}.cpp")
+    file(CONFIGURE OUTPUT "${output}" CONTENT "${text_${folder}}")
+    list(APPEND joined "${output}")
+  endforeach()
+  set(${result} ${joined} PARENT_SCOPE)
+endfunction()
