@@ -166,14 +166,12 @@ class SlotCache {
   static constexpr unsigned kEntries = 1024;
   static constexpr Line kFree = ~Line{0};
 
-  // The entry that holds a slot, or -1. An entry changes hands once, so a stale read only costs the
-  // exchange.
+  // The entry that holds a slot, or -1.
   __device__ __forceinline__ int find(int64_t offset) {
     const Line line = static_cast<Line>(offset) / kGroup;
     const auto low = static_cast<unsigned>(line);
     const unsigned entry = (low + (low / kEntries * 0x9e3779b1U >> 22)) % kEntries;
-    Line owner = *static_cast<volatile Line*>(&lines_[entry]);
-    if (owner == kFree) owner = atomicCAS(&lines_[entry], kFree, line);
+    const Line owner = atomicCAS(&lines_[entry], kFree, line);
     return owner == line || owner == kFree ? static_cast<int>(entry) : -1;
   }
 
