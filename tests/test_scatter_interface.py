@@ -149,6 +149,15 @@ def test_compile_and_export_with_a_dynamic_batch(device):
     assert_pools(program.module(), device)
 
 
+def test_compiled_autograd():
+    input, index, src = pool_arguments(7, "cpu")
+    loss = Pool()(input, index, src).square().sum()
+    expected = torch.autograd.grad(loss, (input, src), retain_graph=True)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    torch.testing.assert_close((input.grad, src.grad), expected)
+
+
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript(device):

@@ -54,18 +54,20 @@ void save(AutogradContext* context, const Placement& placement, const Values& va
                                    is_extreme(mode) ? values.output : Tensor()});
   }
   context->save_for_backward(std::move(tensors));
-  context->saved_data["placement"] =
-      std::tuple(placement.dim, c10::SymIntArrayRef(placement.src_sizes),
-                 static_cast<int64_t>(mode), placement.include_self);
+  context->saved_data["rule"] =
+      std::tuple(placement.dim, static_cast<int64_t>(mode), placement.include_self);
+  // Compiled autograd cannot read a list inside a tuple.
+  context->saved_data["src_sizes"] = c10::SymIntArrayRef(placement.src_sizes);
   context->set_materialize_grads(false);
 }
 
 std::pair<Placement, Values> restore(AutogradContext* context) {
   variable_list tensors = context->get_saved_variables();
   tensors.resize(4);
-  const auto& saved = context->saved_data["placement"].toTupleRef().elements();
-  return {{saved[0].toInt(), tensors[0], c10::SymDimVector(saved[1].toSymIntVector()),
-           static_cast<Mode>(saved[2].toInt()), saved[3].toBool()},
+  const auto& rule = context->saved_data["rule"].toTupleRef().elements();
+  const c10::SymDimVector src_sizes(context->saved_data["src_sizes"].toSymIntVector());
+  return {{rule[0].toInt(), tensors[0], src_sizes, static_cast<Mode>(rule[1].toInt()),
+           rule[2].toBool()},
           {tensors[1], tensors[2], tensors[3]}};
 }
 
