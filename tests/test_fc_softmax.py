@@ -294,6 +294,6 @@ def test_thread_counts(threads):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        check(make_problem(600, 70, 700, OPTIONS["bias"]))
+        check(make_problem(600, 70, 1500, OPTIONS["bias"]))
     finally:
         torch.set_num_threads(before)

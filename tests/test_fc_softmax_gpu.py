@@ -75,6 +75,7 @@ def test_side_stream_and_graph_replay(features):
         (16, 512, 4_300_000, ARCFACE),
     ],
 )
+@pytest.mark.huge
 def test_offsets_past_32_bits(rows, features, classes, options):
     if torch.cuda.mem_get_info()[0] < 30 << 30:
         pytest.skip("needs 30 GiB")
@@ -101,3 +102,25 @@ def test_workspace_cap(features):
         result = evaluate(te.fc_softmax_loss, {**problem, "workspace_mib": 128})
     extra = torch.cuda.max_memory_allocated() - before - result["weight"].nbytes
     assert extra < (128 + 96) << 20  # cuBLAS takes 32 MiB per thread
+
+
+@pytest.mark.huge
+def test_ten_million_classes_train_within_the_workspace():
+    if torch.cuda.mem_get_info()[0] < 48 << 30:
+        pytest.skip("needs 48 GiB")
+    head = te.DistributedFCSoftmax(512, 10_000_000, device="cuda", **ARCFACE)
+    optimizer = torch.optim.SGD(head.parameters(), lr=4.0)
+    input = torch.randn(4096, 512, device="cuda", requires_grad=True)
+    target = torch.randint(10_000_000, (4096,), device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    losses = []
+    for _ in range(3):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = head(input, target)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[0] > losses[1] + 5 > losses[2] + 10
+    assert torch.cuda.max_memory_allocated() - before - head.weight.nbytes < 2048 << 20

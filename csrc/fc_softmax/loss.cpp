@@ -164,7 +164,8 @@ std::vector<at::Tensor> loss_forward(const at::Tensor& input, const at::Tensor& 
   const at::Tensor sample = noise ? draw_sample(*noise, batch.targets, classes, options)
                                   : allocate({0}, target.options());
   const at::Tensor kept = allocate({std::move(kept_bytes)}, weight.options().dtype(at::kByte));
-  const Shard shard(group, options, batch, weight, bias, class_weight, sample, kept);
+  const Shard shard(Phase::Forward, group, options, batch, weight, bias, class_weight, sample,
+                    kept);
   if (shard.has_work()) shard.sweep.forward(shard.inputs, shard.stats);
   count_classes(shard);
 
@@ -211,8 +212,8 @@ std::vector<at::Tensor> loss_backward(const at::Tensor& grad, const at::Tensor& 
   const auto output = [&](ForwardOutput place) { return saved.at(place - kGatheredInput); };
   const Batch batch = gathers ? Batch{output(kGatheredInput), output(kGatheredTargets)}
                               : Batch{input, target.contiguous()};
-  const Shard shard(group, options, batch, weight, bias, class_weight, output(kSample),
-                    output(kKept));
+  const Shard shard(Phase::Backward, group, options, batch, weight, bias, class_weight,
+                    output(kSample), output(kKept));
   const at::Tensor& sample = shard.inputs.sample;
 
   const at::Tensor row_grads =

@@ -34,6 +34,7 @@ struct TargetPairs {
   const void* bias;
   int64_t features;
   Formula formula;
+  bool needs_logit;  // backward needs only the slope
 
   template <class A>
   struct Pair {
@@ -42,7 +43,7 @@ struct TargetPairs {
     A cosine = 0;
     A logit = 0;
     A logit_without_margin = 0;
-    A slope = 0;  // of the logit, by the (scaled) vectors' dot product
+    A slope = 1;  // of the logit, by the (scaled) vectors' dot product
   };
 
   template <class A, class Lanes>
@@ -60,14 +61,14 @@ struct TargetPairs {
     const bool normalized = formula.cosine_scale != 0;
     Pair<A> pair;
     if (normalized) pair.input_scale = inverse_norm(square_sum(x));
-    if (column < 0) return pair;
+    if (column < 0 || !(needs_logit || normalized || formula.softcap != 0)) return pair;
 
     const A dot = Lanes::sum(features, [&](int64_t i) { return x(i) * w(i); });
     if (!normalized) {
       const A cap = A(formula.softcap);
       const A linear = dot + (bias != nullptr ? static_cast<const A*>(bias)[column] : 0);
       pair.logit = pair.logit_without_margin = cap != 0 ? cap * std::tanh(linear / cap) : linear;
-      pair.slope = cap != 0 ? softcap_slope(pair.logit, cap) : 1;
+      if (cap != 0) pair.slope = softcap_slope(pair.logit, cap);
       return pair;
     }
     pair.weight_scale = inverse_norm(square_sum(w));
@@ -219,7 +220,8 @@ struct FinishRows : RowKernel {
   TE_ROW_FUNCTION void run(int64_t row) const {
     const int64_t column = columns[row];
     const auto pair = pairs.measure<A, Lanes>(row, column);
-    const A grad_dot = static_cast<const RowGrad<A>*>(grads)[row].target * pair.slope;
+    const A grad_dot =
+        column < 0 ? 0 : static_cast<const RowGrad<A>*>(grads)[row].target * pair.slope;
     const A of_vector = grad_dot * pair.weight_scale;
     if (Lanes::is_first()) {
       static_cast<TargetTerm<A>*>(target_terms)[row] = {

@@ -52,12 +52,12 @@ at::Tensor draw_sample(const at::Tensor& noise, const at::Tensor& targets, Class
   return std::get<0>(sample.sort());
 }
 
-Shard::Shard(const Group& group, const Options& options, const Batch& batch,
+Shard::Shard(Phase phase, const Group& group, const Options& options, const Batch& batch,
              const at::Tensor& weight, const MaybeTensor& bias, const MaybeTensor& class_weight,
              const at::Tensor& sample, const at::Tensor& kept)
     : sweep(Sweep::on(weight.device())),
       accumulator(weight.options().dtype(options.accumulator_dtype())),
-      inputs{.options = options, .weight = weight, .kept = kept} {
+      inputs{.phase = phase, .options = options, .weight = weight, .kept = kept} {
   const ClassRange own = classes_of(group.rank(), group.size(), options.total_classes);
   if (options.sample_rate < 1) {
     inputs.sample = sample_size_varies(sample, own.size(), options)
@@ -78,8 +78,9 @@ Shard::Shard(const Group& group, const Options& options, const Batch& batch,
                             accumulator.dtype(sweep.operand_dtype(options)));
   inputs.columns = allocate({rows}, batch.targets.options());
   stats = allocate({rows + 1, kRowStatsFields}, accumulator);
-  pairs = {matrix_of(batch.input), matrix_of(weight, inputs.sample), data_or_null(inputs.bias),
-           inputs.features(), options.formula};
+  pairs = {matrix_of(batch.input),    matrix_of(weight, inputs.sample),
+           data_or_null(inputs.bias), inputs.features(),
+           options.formula,           phase == Phase::Forward};
   // topk has no targets: its rows name class 0, and no rank owns that.
   const int64_t first_class = options.best_count > 0 ? options.total_classes : own.begin;
   launch(weight.device(), PrepareRows{items(rows), pairs, batch.targets.const_data_ptr<int64_t>(),

@@ -19,9 +19,9 @@ at::Tensor draw_sample(const at::Tensor& noise, const at::Tensor& targets, Class
 
 struct Shard {
   // `sample` comes from draw_sample(), and is read only if the options ask for sampling.
-  Shard(const Group& group, const Options& options, const Batch& batch, const at::Tensor& weight,
-        const MaybeTensor& bias, const MaybeTensor& class_weight, const at::Tensor& sample,
-        const at::Tensor& kept);
+  Shard(Phase phase, const Group& group, const Options& options, const Batch& batch,
+        const at::Tensor& weight, const MaybeTensor& bias, const MaybeTensor& class_weight,
+        const at::Tensor& sample, const at::Tensor& kept);
 
   bool has_work() const { return inputs.rows() > 0 && inputs.classes() > 0; }
   RowKernel items(int64_t count) const { return {count, accumulator.dtype() == at::kDouble}; }

@@ -58,7 +58,7 @@ class SlabSweeper final : public Sweep {
   }
 
   void forward(const SweepInputs& inputs, const at::Tensor& stats) const override {
-    Slabs slabs(inputs, Slabs::Phase::Forward);
+    Slabs slabs(inputs);
     if (hopper::takes(inputs.weight, inputs.options)) return hopper::forward(slabs, stats);
     for_each_slab(slabs, [&](Slab slab, const at::Tensor& kept) {
       const at::Tensor tile =
@@ -70,7 +70,7 @@ class SlabSweeper final : public Sweep {
 
   BestLogits best(const SweepInputs& inputs, const at::Tensor& stats,
                   int64_t count) const override {
-    Slabs slabs(inputs, Slabs::Phase::Forward);
+    Slabs slabs(inputs);
     BestLogits best{stats.new_empty({inputs.rows(), 0}),
                     inputs.columns.new_empty({inputs.rows(), 0})};
     for (const Slab slab : slabs.cut(slabs.all(), stats.element_size())) {
@@ -87,7 +87,7 @@ class SlabSweeper final : public Sweep {
 
   void backward(const SweepInputs& inputs, const at::Tensor& row_grads,
                 const SweepGrads& grads) const override {
-    Slabs slabs(inputs, Slabs::Phase::Backward);
+    Slabs slabs(inputs);
     const at::Tensor gained = slabs.apply_gain(row_grads);
     if (hopper::takes(inputs.weight, inputs.options)) {
       hopper::backward(slabs, gained, grads);

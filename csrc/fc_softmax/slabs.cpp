@@ -50,13 +50,13 @@ KeptSizes::KeptSizes(const c10::SymInt& classes, const at::Tensor& weight, const
   max_payload = workspace - scratch - copy;
 }
 
-Slabs::Slabs(const SweepInputs& inputs, Phase phase)
+Slabs::Slabs(const SweepInputs& inputs)
     : inputs(inputs),
       accumulator(inputs.weight.options().dtype(inputs.options.accumulator_dtype())),
       sizes_(inputs.classes(), inputs.weight, inputs.options) {
   const Options& options = inputs.options;
   const int64_t padded = sizes_.padded_classes.expect_int();
-  prepared_ = phase == Phase::Backward;
+  prepared_ = inputs.phase == Phase::Backward;
   if (sizes_.norms > 0) {
     inverse_norms_ = take({padded}, options.accumulator_dtype());
     prepared_ &= inverse_norms_.defined();

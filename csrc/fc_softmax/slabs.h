@@ -26,9 +26,7 @@ struct KeptSizes {
 
 class Slabs {
  public:
-  enum class Phase : uint8_t { Forward, Backward };
-
-  Slabs(const SweepInputs& inputs, Phase phase);
+  explicit Slabs(const SweepInputs& inputs);
 
   // Cuts `range` into slabs whose scratch fits the allowance. A tile entry takes `entry_bytes`.
   std::vector<Slab> cut(Slab range, int64_t entry_bytes) const;

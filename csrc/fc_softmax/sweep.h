@@ -19,8 +19,11 @@ inline Matrix matrix_of(const at::Tensor& tensor, const at::Tensor& row_ids = {}
           static_cast<const int64_t*>(data_or_null(row_ids))};
 }
 
+enum class Phase : uint8_t { Forward, Backward };
+
 // Vectors are contiguous, in the accumulator's dtype, and may be undefined.
 struct SweepInputs {
+  Phase phase;
   Options options;
   at::Tensor operand;  // [rows, padded features]
   at::Tensor columns;  // [rows]

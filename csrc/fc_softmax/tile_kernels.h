@@ -8,7 +8,7 @@ namespace torch_ext::fc_softmax {
 
 // Logits are made a block at a time: a tile of classes by kBlockRows rows.
 constexpr int64_t kBlockRows = 64;
-constexpr int64_t kTileClasses = 96;
+constexpr int64_t kTileClasses = 192;
 // A kept block ends with the maxima that its exponentials are relative to.
 constexpr int64_t kKeptBlockSize = (kTileClasses + 1) * kBlockRows;
 

@@ -40,9 +40,11 @@ class TileSweeper final : public Sweep {
     if (!options.any_grad() || weight.sym_size(1) < worth_keeping) return 0;
     const auto block_bytes =
         kKeptBlockSize * static_cast<int64_t>(c10::elementSize(options.accumulator_dtype()));
-    const c10::SymInt blocks = (rows + kBlockRows - 1) / kBlockRows;
+    // A block for a few rows is mostly padding, so fewer of those are kept.
+    const c10::SymInt lanes = ((rows + kBlockRows - 1) / kBlockRows * kBlockRows).min(rows * 2);
     const c10::SymInt tiles = (classes + kTileClasses - 1) / kTileClasses;
-    return (blocks * tiles * block_bytes).min(static_cast<int64_t>(options.workspace_bytes));
+    return (lanes * tiles * (block_bytes / kBlockRows))
+        .min(static_cast<int64_t>(options.workspace_bytes));
   }
 
   void forward(const SweepInputs& inputs, const at::Tensor& stats) const override {

@@ -36,7 +36,8 @@ std::tuple<at::Tensor, at::Tensor> topk(const at::Tensor& input, const at::Tenso
   const Declaration declaration{"topk", options, weight, shard_record, rank_rows.expect_int()};
   const auto ids = input.options().dtype(at::kLong);
   const Batch batch = share_rows(group, declaration, {input, at::zeros({input.size(0)}, ids)});
-  const Shard shard(group, options, batch, weight, bias, {}, {}, allocate({0}, ids));
+  const Shard shard(Phase::Forward, group, options, batch, weight, bias, {}, {},
+                    allocate({0}, ids));
 
   const int64_t rows = shard.inputs.rows();
   const auto range = [&](int64_t rank) {
