@@ -1,10 +1,9 @@
 """Trains a ShuffleNetV2 in DDP, followed by the class-sharded head with an ArcFace margin.
 
-torchrun --nproc-per-node 2 examples/train_classifier.py [--data DIR]
+torchrun --nproc-per-node 2 examples/train_classifier.py [--data DIR] [--resume]
 """
 
 import argparse
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from image_sets import Glyphs, ImageFolder
+from job import RANK, RANKS, join_ranks, leave_ranks, say
 from report import COLUMNS, ROWS, save_report
 from shufflenet import ShuffleNetV2
 from torch import Tensor, nn
@@ -21,8 +21,6 @@ from torch.utils.data import DataLoader
 import torch_ext as te
 
 FEATURES = 128
-RANK = int(os.environ.get("RANK", 0))
-RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
 ImageSet = Glyphs | ImageFolder
 
@@ -35,29 +33,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=int, default=700)
     add("--batch-size", type=int, default=128, help="over all ranks")
     add("--learning-rate", type=float, default=0.01)
+    add("--sample-rate", type=float, default=1.0, help="the share of the classes in each step")
+    add("--precision", choices=["float32", "bfloat16", "float16"], default="float32")
     add("--workers", type=int, default=0, help="processes per rank that load images")
     add("--output", type=Path, default=Path("runs/classifier"))
+    add("--save-every", type=int, default=200, help="steps between saves to OUTPUT/checkpoint")
+    add("--resume", action="store_true", help="go on from the checkpoint, on any number of ranks")
+    add("--timeout", type=float, default=600, help="seconds to wait for a silent rank")
     arguments = parser.parse_args()
-    if arguments.batch_size < 2 * RANKS or arguments.steps < 1:
+    if arguments.batch_size < 2 * RANKS or min(arguments.steps, arguments.save_every) < 1:
         parser.error("there must be a step, and batch norm needs two images on each rank")
     return arguments
-
-
-def join_ranks() -> torch.device:
-    device, backend = torch.device("cpu"), "shm"
-    if gpus := torch.cuda.device_count():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-        torch.cuda.set_device(device)
-        # NCCL wants a GPU for each rank.
-        backend = "nccl" if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus else "gloo"
-    if RANKS > 1:
-        dist.init_process_group(backend)
-    return device
-
-
-def say(text: str) -> None:
-    if RANK == 0:
-        print(text, flush=True)
 
 
 def make_backbone(image_size: int) -> nn.Module:
@@ -74,30 +60,66 @@ def mean_over_ranks(total: Tensor, count: int) -> float:
     return float(sums[0] / sums[1])
 
 
-def training_samples(images: ImageSet, arguments: argparse.Namespace) -> Iterator[Tensor]:
+def training_samples(
+    images: ImageSet, arguments: argparse.Namespace, done: int
+) -> Iterator[Tensor]:
     """This rank's share of each batch. A batch depends on its step alone."""
-    for step in range(arguments.steps):
+    for step in range(done, arguments.steps):
         generator = torch.Generator().manual_seed(step)
         picks = torch.randint(len(images.training), (arguments.batch_size,), generator=generator)
         yield images.training[picks].tensor_split(RANKS)[RANK]
 
 
+def resume(
+    checkpoint: Path,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    images: ImageSet,
+) -> list[float]:
+    """Restores the run, and returns the losses of the steps that are done."""
+    try:
+        extra = te.load_checkpoint(checkpoint, model, optimizer)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"cannot resume: {error}") from error
+    if extra["class_names"] != images.class_names:
+        raise SystemExit(f"cannot resume: {checkpoint} was trained on other classes")
+    if extra["scaler"]:
+        scaler.load_state_dict(extra["scaler"])
+    say(f"resumed after step {len(extra['losses'])}")
+    return extra["losses"]
+
+
 def train(model: nn.ModuleDict, images: ImageSet, arguments: argparse.Namespace) -> list[float]:
     device = model.head.weight.device
     optimizer = torch.optim.AdamW(model.parameters(), arguments.learning_rate, fused=True)
-    samples = training_samples(images, arguments)
+    mixed = arguments.precision != "float32"
+    scaler = torch.amp.GradScaler(device.type, enabled=arguments.precision == "float16")
+    checkpoint = arguments.output / "checkpoint"
+    losses = resume(checkpoint, model, optimizer, scaler, images) if arguments.resume else []
+    samples = training_samples(images, arguments, done=len(losses))
     batches = DataLoader(images, batch_size=None, sampler=samples, num_workers=arguments.workers)
-    losses, start = [], time.monotonic()
-    for step, (pixels, labels) in enumerate(batches, start=1):
+    start = time.monotonic()
+    for step, (pixels, labels) in enumerate(batches, start=len(losses) + 1):
+        torch.manual_seed(step * RANKS + RANK)  # so that a resumed run samples the same classes
         progress = step / arguments.steps
         for group in optimizer.param_groups:  # up for a tenth of the run, then down
             group["lr"] = arguments.learning_rate * min(10 * progress, 1.01 - progress)
-        features = model.backbone(pixels.to(device, memory_format=torch.channels_last))
-        loss, correct = model.head.loss_and_correct(features, labels.to(device))
+        with torch.autocast(device.type, getattr(torch, arguments.precision), enabled=mixed):
+            features = model.backbone(pixels.to(device, memory_format=torch.channels_last))
+            loss, correct = model.head.loss_and_correct(features, labels.to(device))
         optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         losses.append(loss.item())
+        if step % arguments.save_every == 0 or step == arguments.steps:
+            extra = {
+                "losses": losses,
+                "scaler": scaler.state_dict(),
+                "class_names": images.class_names,
+            }
+            te.save_checkpoint(checkpoint, model, optimizer, extra)
         if step % 50 == 0 or step == arguments.steps:
             accuracy = mean_over_ranks(correct.sum(), len(correct))
             say(
@@ -133,14 +155,19 @@ def main() -> None:
     size = arguments.image_size
     images = ImageFolder(size, arguments.data) if arguments.data else Glyphs(size)
     arguments.output.mkdir(parents=True, exist_ok=True)
-    device = join_ranks()
+    device = join_ranks(arguments.timeout)
     classes = len(images.class_names)
     say(f"{classes} classes, {RANKS} rank(s) on {device.type}")
 
     torch.manual_seed(0)
     backbone = make_backbone(size).to(device)
     head = te.DistributedFCSoftmax(
-        FEATURES, classes, cosine_scale=24.0, arc_margin=0.3, device=device
+        FEATURES,
+        classes,
+        sample_rate=arguments.sample_rate,
+        cosine_scale=24.0,
+        arc_margin=0.3,
+        device=device,
     )
     # Only the backbone goes into DDP. Each rank has its own part of the head.
     wrapped = DistributedDataParallel(backbone) if RANKS > 1 else backbone
@@ -158,9 +185,8 @@ def main() -> None:
     if RANK == 0:
         truths, guesses = ([images.class_names[index] for index in column] for column in ids)
         save_report(arguments.output / "report.png", result, losses, pixels, truths, guesses)
-        say(f"saved {arguments.output / 'report.png'}")
-    if RANKS > 1:
-        dist.destroy_process_group()
+        say(f"saved the checkpoint and report.png in {arguments.output}")
+    leave_ranks()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from torch_ext import distributed
 from torch_ext._channel_shuffle import ChannelShuffle, channel_shuffle
+from torch_ext._checkpoint import load_checkpoint, save_checkpoint
+from torch_ext._clip_grad import clip_grad_norm_
+from torch_ext._ddp import exclude_from_ddp
 from torch_ext._fc_softmax import fc_softmax_loss
 from torch_ext._head import DistributedFCSoftmax
 from torch_ext._library import cmake_prefix_path, library_path
@@ -18,13 +21,17 @@ __all__ = [
     "ChannelShuffle",
     "DistributedFCSoftmax",
     "channel_shuffle",
+    "clip_grad_norm_",
     "cmake_prefix_path",
     "distributed",
+    "exclude_from_ddp",
     "fc_softmax_loss",
     "library_path",
+    "load_checkpoint",
     "maximum",
     "maximum_grad",
     "minimum",
     "minimum_grad",
+    "save_checkpoint",
     "scatter",
 ]

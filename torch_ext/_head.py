@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torch_ext import _groups, _library  # noqa: F401 (the library registers the ops)
 from torch_ext._fc_softmax import refuse_dtensors
+from torch_ext._shards import as_dtensor, own_part
 
 # These hold collectives, which other ranks wait for even if this one has no use for the result.
 for _op in ("sharded_fc_softmax_loss", "sharded_fc_topk", "_fc_softmax_forward", "_fc_topk"):
@@ -131,7 +132,7 @@ class DistributedFCSoftmax(nn.Module):
         bound = 1 / math.sqrt(self.in_features)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound, generator=generator)
-        self.shard.copy_(torch.tensor([self.class_start, self.class_end, self.num_classes]))
+        self._record_shard()
 
     def forward(self, input: Tensor, target: Tensor, reduction: str | None = None) -> Tensor:
         """The loss. "mean" and "sum" cover all ranks' rows, and "none" gives this rank's."""
@@ -171,6 +172,40 @@ class DistributedFCSoftmax(nn.Module):
             f"in_features={self.in_features}, num_classes={self.num_classes}, "
             f"bias={self.bias is not None}, classes=[{self.class_start}, {self.class_end})"
         )
+
+    def _record_shard(self) -> None:
+        record = self.weight.new_tensor(
+            [self.class_start, self.class_end, self.num_classes], dtype=torch.int64
+        )
+        if self.shard.device == record.device:
+            self.shard.copy_(record)  # a captured CUDA graph knows this address
+        else:
+            self.shard = record
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.group_size > 1 and not keep_vars:
+            for name, shard in self.named_parameters(recurse=False):
+                destination[prefix + name] = as_dtensor(self, shard)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        parts = {}
+        for name, shard in self.named_parameters(recurse=False):
+            if isinstance(value := state_dict.get(prefix + name), Tensor):
+                try:
+                    part = own_part(self, shard, value)
+                except ValueError as error:
+                    errors: list[str] = rest[-1]
+                    errors.append(f"{prefix}{name}: {error}")
+                    return
+                # Assigning a slice would keep the whole layer alive.
+                assigns = metadata.get("assign_to_params_buffers") and self.group_size > 1
+                parts[prefix + name] = part.clone() if assigns else part
+        super()._load_from_state_dict(state_dict | parts, prefix, metadata, *rest)
+        if prefix + "weight" in parts:
+            self._record_shard()  # a head from the meta device has no record yet
 
     def _run(
         self, method: Callable[..., tuple[Tensor, Tensor]], *args: Any

@@ -1,0 +1,208 @@
+"""Takes a model and its optimizers apart into named entries, and puts them back.
+
+Names do not depend on wrappers or on the number of ranks:
+
+    model/<key>                       an entry of the model's state dict
+    optimizer<i>/<parameter>          the parameter's group, and its state other than arrays
+    optimizer<i>/<parameter>/<key>    an array of its state
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from torch_ext._shards import Head, as_dtensor, heads_by_shard, is_dtensor
+
+
+@dataclass
+class Entries:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    objects: dict[str, Any] = field(default_factory=dict)
+    # Values beside a shard that are saved once, and so must be the same on all ranks.
+    common: dict[str, Any] = field(default_factory=dict)
+
+
+def _unwrapped(model: nn.Module, key: str) -> str:
+    """`key` without the parts that DDP and torch.compile add."""
+    parts = []
+    owner: Any = model
+    for part in key.split("."):
+        is_ddp = isinstance(owner, DistributedDataParallel) and part == "module"
+        if not is_ddp and part != "_orig_mod":
+            parts.append(part)
+        owner = getattr(owner, part, None)
+    return ".".join(parts)
+
+
+def _names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
+    """The names of each group's parameters."""
+    known = {parameter: _unwrapped(model, key) for key, parameter in model.named_parameters()}
+    groups = [group["params"] for group in optimizer.param_groups]
+    for parameter in (parameter for group in groups for parameter in group):
+        if parameter not in known:
+            raise ValueError(
+                "expected the optimizer's parameters to be the model's, but one of shape "
+                f"{list(parameter.shape)} is not"
+            )
+    return [[known[parameter] for parameter in group] for group in groups]
+
+
+def _refuse_state(optimizer: Optimizer, name: str, key: str) -> ValueError:
+    return ValueError(
+        f"{type(optimizer).__name__}'s state {key!r} of {name} cannot be resharded: expected a "
+        "number, or a tensor of the parameter's shape"
+    )
+
+
+def _check_kind(optimizer: Optimizer, heads: dict[Tensor, Head]) -> None:
+    if isinstance(optimizer, torch.optim.LBFGS) and any(
+        parameter in heads for parameter in optimizer.param_groups[0]["params"]
+    ):
+        raise ValueError("LBFGS's state cannot be resharded: it joins all parameters")
+
+
+def take_apart(model: nn.Module, optimizers: Sequence[Optimizer]) -> Entries:
+    heads = heads_by_shard(model)
+    entries = Entries()
+    for key, value in model.state_dict(keep_vars=True).items():
+        name = f"model/{_unwrapped(model, key)}"
+        if not isinstance(value, Tensor):
+            entries.objects[name] = value
+        else:
+            sharded = value in heads
+            entries.tensors[name] = as_dtensor(heads[value], value) if sharded else value.detach()
+    for index, optimizer in enumerate(optimizers):
+        _check_kind(optimizer, heads)
+        packed = optimizer.state_dict()
+        groups = packed["param_groups"], optimizer.param_groups, _names(model, optimizer)
+        for place, (options, group, names) in enumerate(zip(*groups, strict=True)):
+            settings = {key: options[key] for key in options.keys() - {"params", "param_names"}}
+            for number, parameter, name in zip(
+                options["params"], group["params"], names, strict=True
+            ):
+                prefix, head = f"optimizer{index}/{name}", heads.get(parameter)
+                arrays, others = [], {}
+                for key, value in packed["state"].get(number, {}).items():
+                    if isinstance(value, Tensor) and value.dim() > 0:
+                        if head is not None and value.shape != parameter.shape:
+                            raise _refuse_state(optimizer, name, key)
+                        arrays.append(key)
+                        whole = value if head is None else as_dtensor(head, value)
+                        entries.tensors[f"{prefix}/{key}"] = whole
+                        continue
+                    others[key] = value
+                    if head is not None and len(parameter) > 0:
+                        if not isinstance(value, (Tensor, int, float, type(None))):
+                            raise _refuse_state(optimizer, name, key)
+                        scalar = value.item() if isinstance(value, Tensor) else value
+                        entries.common[f"{prefix}/{key}"] = repr(scalar)
+                # An empty shard cannot overflow, so it may have counted other steps.
+                if head is None or len(parameter) > 0:
+                    entries.objects[prefix] = {
+                        "kind": type(optimizer).__name__,
+                        "group": place,
+                        "settings": settings,
+                        "arrays": arrays,
+                        "others": others,
+                    }
+    return entries
+
+
+class Restoration:
+    """Checks saved entries against a model, and holds what is read until all of it is there."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        layouts: dict[str, Tensor],
+        objects: dict[str, Any],
+    ) -> None:
+        self._layouts, self._objects = layouts, objects
+        self._heads = heads_by_shard(model)
+        self._steps: list[Callable[[], object]] = []
+        self.tensors: dict[str, Tensor] = {}  # for the caller to fill
+        self.used: set[str] = set()
+        self._plan_model(model)
+        for index, optimizer in enumerate(optimizers):
+            self._plan_optimizer(f"optimizer{index}", optimizer, _names(model, optimizer))
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        for step in self._steps:
+            step()
+
+    def _saved(self, entries: dict[str, Any], name: str) -> Any:
+        if name not in entries:
+            raise ValueError(f"the checkpoint has no {name}")
+        self.used.add(name)
+        return entries[name]
+
+    def _stage(self, name: str, like: Tensor) -> Tensor:
+        """Room for this rank's part of a saved tensor, in the layout of `like`."""
+        layout = self._saved(self._layouts, name)
+        device = None if is_dtensor(like) else "cpu"
+        room = torch.empty_like(like, dtype=layout.dtype, device=device)
+        whole = as_dtensor(self._heads[like], room) if like in self._heads else room
+        if whole.shape != layout.shape:
+            raise ValueError(
+                f"expected {name} of shape {list(whole.shape)}, but the checkpoint has "
+                f"{list(layout.shape)}"
+            )
+        self.tensors[name] = whole
+        return room
+
+    def _plan_model(self, model: nn.Module) -> None:
+        state = model.state_dict(keep_vars=True)
+        self._steps.append(functools.partial(model.load_state_dict, state))
+        for key, value in state.items():
+            name = f"model/{_unwrapped(model, key)}"
+            if not isinstance(value, Tensor):
+                state[key] = self._saved(self._objects, name)
+            elif value.is_meta:
+                raise ValueError(f"{name} is on the meta device. Call model.to_empty() first")
+            elif value in self._heads:
+                self._steps.append(functools.partial(value.copy_, self._stage(name, value)))
+            else:
+                state[key] = self._stage(name, value)
+
+    def _plan_optimizer(self, label: str, optimizer: Optimizer, names: list[list[str]]) -> None:
+        _check_kind(optimizer, self._heads)
+        kind = type(optimizer).__name__
+        states: dict[int, Any] = {}
+        groups = []
+        number = 0
+        for place, (group, members) in enumerate(zip(optimizer.param_groups, names, strict=True)):
+            options = group
+            for parameter, name in zip(group["params"], members, strict=True):
+                record = self._saved(self._objects, f"{label}/{name}")
+                if record["kind"] != kind:
+                    raise ValueError(
+                        f"expected the state of {kind}, but the checkpoint has {record['kind']}'s"
+                    )
+                if record["group"] != place:
+                    raise ValueError(
+                        f"expected {name} in parameter group {place}, but the checkpoint has it in "
+                        f"group {record['group']}"
+                    )
+                options = record["settings"]
+                state = dict(record["others"])
+                for key in record["arrays"]:
+                    entry = f"{label}/{name}/{key}"
+                    layout = self._saved(self._layouts, entry)
+                    fits = layout.shape == self._layouts[f"model/{name}"].shape
+                    if parameter in self._heads and not fits:
+                        raise _refuse_state(optimizer, name, key)
+                    state[key] = self._stage(entry, parameter if fits else layout)
+                if state:
+                    states[number] = state
+                number += 1
+            groups.append({**options, "params": list(range(number - len(members), number))})
+        packed = {"state": states, "param_groups": groups}
+        self._steps.append(functools.partial(optimizer.load_state_dict, packed))
