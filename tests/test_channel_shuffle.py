@@ -244,3 +244,12 @@ def test_compiled_module_still_checks_for_the_same_data():
     compiled = torch.compile(te.ChannelShuffle(4), fullgraph=True, backend="aot_eager")
     with pytest.raises(RuntimeError, match="x2 must hold the same data"):
         compiled(torch.randn(2, 4, 3), torch.randn(2, 4, 3))
+
+
+def test_compiled_autograd():
+    x1, x2 = (torch.randn(2, width, 3, requires_grad=True) for width in (4, 2))
+    loss = te.ChannelShuffle(6, 3)(x1, x2)[1].square().sum()
+    expected = torch.autograd.grad(loss, (x1, x2), retain_graph=True)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    assert_equal((x1.grad, x2.grad), expected)

@@ -282,7 +282,7 @@ def test_scripts():
 
 
 def test_compiles_once_for_all_batches(device):
-    compiled = torch.compile(clamp_and_gradient, fullgraph=True, dynamic=True)
+    compiled = torch.compile(clamp_and_gradient, fullgraph=True, dynamic=True, backend="aot_eager")
     for batch, stance in [(5, "default"), (7, "fail_on_recompile")]:
         inputs = [
             torch.randn(shape, device=device, requires_grad=True) for shape in [(batch, 3), (3,)]
@@ -293,3 +293,12 @@ def test_compiles_once_for_all_batches(device):
                 outputs = function(*inputs)
             results.append([outputs, torch.autograd.grad(outputs, inputs, outputs)])
         torch.testing.assert_close(*results)
+
+
+def test_compiled_autograd():
+    x, y = (torch.randn(shape, requires_grad=True) for shape in [(4, 3), (3,)])
+    loss = sum(output.square().sum() for output in clamp_and_gradient(x, y))
+    expected = torch.autograd.grad(loss, (x, y), retain_graph=True)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    torch.testing.assert_close((x.grad, y.grad), expected)
