@@ -141,6 +141,10 @@ def make_steps(case: Case, device: str) -> dict[str, Step]:
 def make_floor(case: Case, device: str) -> tuple[Step, float]:
     """A product at torch.mm's best rate, and how many of it make three of the case's size."""
     dtype, autocast = PRECISIONS[case.precision]
+    if device == "cuda" and case.features >= 1024:  # the case's own products then run at that rate
+        x, w = (tensor.detach().to(autocast or dtype) for tensor in make_tensors(case, device)[:2])
+        logits = x @ w.T
+        return lambda: (torch.mm(x, w.T, out=logits), logits @ w, logits.T @ x), 1
     side = 8192 if device == "cuda" else 2048
     a, b, out = torch.randn(3, side, side, device=device).to(autocast or dtype)
     # A GPU slows down as it heats up, so its floor has to run as long as the case does.

@@ -1,5 +1,6 @@
 """Interleaved timing, shared by every benchmark."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -29,8 +30,9 @@ def median_seconds(steps: Mapping[str, Step], device: str, rounds: int = 5) -> d
         step()
         calls[name] = max(1, int(SAMPLE_SECONDS / seconds_per_call(step, device)))
     samples: dict[str, list[float]] = {name: [] for name in steps}
+    order = random.Random(0)  # on a GPU, a step runs slower after one that drew much power
     for _ in range(rounds):
-        for name, step in steps.items():
+        for name, step in order.sample(list(steps.items()), len(steps)):
             samples[name].append(seconds_per_call(step, device, calls[name]))
     return {name: statistics.median(values) for name, values in samples.items()}
 

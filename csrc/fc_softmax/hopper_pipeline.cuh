@@ -87,16 +87,18 @@ struct Ring {
   static constexpr int kSlots = kStages ? 10 : 8;
   // By the time that a tile's first panel has a slot, nobody reads a side this many tiles old.
   static constexpr int kSideSlots = ceil_div(kSlots, kPanels) + 1;
+  // A strip's depth halves coincide, but compute-sanitizer counts on both being there.
+  static constexpr int kSideStride = 2 * kExtrasAt;
   static constexpr int kStagingAt = kSlots * kPanelBytes;
   static constexpr int kSidesAt = kStagingAt + (kStages ? kConsumerWarps * kStagingBytes : 0);
-  static constexpr int kBarriersAt = kSidesAt + kSideSlots * kTileSideBytes;
+  static constexpr int kBarriersAt = kSidesAt + kSideSlots * kSideStride;
   static constexpr int kAlignment = 1024;  // of a swizzled panel
   static constexpr int kBytes = kBarriersAt + 2 * kSlots * 8 + kAlignment;
 
   TE_PTX uint32_t panel(int index) const { return base + index * kPanelBytes; }
   TE_PTX uint32_t filled(int index) const { return base + kBarriersAt + 8 * index; }
   TE_PTX uint32_t freed(int index) const { return filled(kSlots + index); }
-  TE_PTX uint32_t side() const { return base + kSidesAt + side_slot * kTileSideBytes; }
+  TE_PTX uint32_t side() const { return base + kSidesAt + side_slot * kSideStride; }
 
   TE_PTX void next_panel() {
     if (++slot < kSlots) return;

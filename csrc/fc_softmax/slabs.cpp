@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kAlignment = 128;
 // Products on slabs this large run at full speed.
-constexpr int64_t kMaxScratch = int64_t{1} << 30;
+constexpr int64_t kMaxScratch = int64_t{2} << 30;
 
 int64_t size_of(ScalarType dtype) {
   return static_cast<int64_t>(c10::elementSize(dtype));
@@ -75,8 +75,7 @@ std::vector<Slab> Slabs::cut(Slab range, int64_t entry_bytes) const {
   // Beside its tile, a class may need a copy of its vector, and room for its raw gradient.
   const ScalarType dtype = inputs.options.product_dtype;
   int64_t vector_bytes = has_all_vectors() ? 0 : size_of(dtype);
-  if (sizes_.copies_weight || dtype == ScalarType::Half)
-    vector_bytes += accumulator.dtype().itemsize();
+  if (!takes_products(inputs.weight.scalar_type())) vector_bytes += accumulator.dtype().itemsize();
   const int64_t class_bytes = inputs.rows() * entry_bytes + inputs.operand.size(1) * vector_bytes;
   const int64_t allowance =
       class_bytes == 0 ? range.count + kSlabStep : sizes_.scratch.expect_int() / class_bytes;
@@ -152,10 +151,7 @@ void Slabs::add_grads(Slab slab, const at::Tensor& grad_tile, const at::Tensor& 
     at::sum_out(sums, grad_tile, 0, false, sums.scalar_type());
   }
   if (!grads.weight.defined()) return;
-  const ScalarType dtype = grads.weight.scalar_type();
-  const bool in_place =
-      !inputs.sample.defined() && inputs.features() == rows.size(1) &&
-      (dtype == accumulator.dtype() || (dtype == rows.scalar_type() && !inverse_gain_.defined()));
+  const bool in_place = takes_products(grads.weight.scalar_type());
   const at::Tensor raw = in_place ? grads.weight.narrow(0, slab.first, slab.count)
                                   : allocate({slab.count, rows.size(1)}, accumulator);
   multiply_into(raw, grad_tile.t(), rows);
@@ -195,6 +191,13 @@ void Slabs::remove_gain(const SweepGrads& grads) const {
   for (const at::Tensor& grad : {grads.operand, grads.bias}) {
     if (grad.defined() && inverse_gain_.defined()) grad.mul_(inverse_gain_);
   }
+}
+
+bool Slabs::takes_products(ScalarType grad_dtype) const {
+  const bool both_bfloat16 =
+      grad_dtype == at::kBFloat16 && inputs.options.product_dtype == grad_dtype;
+  return !inputs.sample.defined() && inputs.features() == inputs.operand.size(1) &&
+         (grad_dtype == accumulator.dtype() || both_bfloat16);
 }
 
 void* Slabs::at_slab(const at::Tensor& values, Slab slab) const {

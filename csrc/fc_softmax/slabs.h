@@ -57,6 +57,8 @@ class Slabs {
   const at::TensorOptions accumulator;
 
  private:
+  // Whether cuBLAS can write straight into a weight gradient of this dtype.
+  bool takes_products(ScalarType grad_dtype) const;
   void* at_slab(const at::Tensor& values, Slab slab) const;
 
   KeptSizes sizes_;
