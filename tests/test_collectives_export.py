@@ -106,6 +106,12 @@ def compiled(rank, size, where):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_as_eager(fast, step, where, batches=[7, 10])
 
+    gather = torch.compile(te.distributed.all_gather, fullgraph=True, backend="eager")
+    own = torch.tensor([rank], device=where)
+    for ranks in [[0, 1], [1, 0], [rank]]:
+        assert gather(own, ranks).tolist() == ranks
+        assert gather(own, te.distributed.group(ranks)).tolist() == ranks
+
     def checkpointed(x):
         return checkpoint(
             lambda x: te.distributed.all_gather(x.sin()).cos(), x, use_reentrant=False

@@ -131,6 +131,23 @@ def test_a_stalled_rank_is_an_error_at_the_timeout(backend):
     assert exit_codes(3, stalled, context.Barrier(3), backend=backend) == [0, 0, 0]
 
 
+def aborted(rank, size):
+    dist.barrier()
+    group = dist.new_group()
+    if rank == 0:
+        threading.Timer(0.1, group.abort).start()
+    else:
+        dist.barrier()
+    with pytest.raises(RuntimeError, match="rank 0 of the group aborted it"):
+        dist.barrier(group)
+    if rank == 0:
+        dist.barrier()
+
+
+def test_abort_ends_a_wait():
+    run_ranks(2, aborted, backend="shm", timeout=30)
+
+
 def disagreements(rank, size):
     x, Op = torch.ones(6), dist.ReduceOp
 

@@ -299,6 +299,18 @@ work.get_future().then(lambda _: print("finished"))
     assert b"finished" in output
 
 
+def split(rank, size):
+    part = dist.group.WORLD.split_group([0, 2] if rank != 1 else [1], group_name=f"part{rank % 2}")
+    assert part._get_backend(torch.device("cpu")).name() == "shm"
+    assert te.distributed.all_gather(torch.tensor(rank), part).tolist() == (
+        [0, 2] if rank != 1 else [1]
+    )
+
+
+def test_split_groups_share_memory_too():
+    run_ranks(3, split, backend="shm", timeout=30)
+
+
 def debugged(rank, size):
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     assert te.distributed.all_reduce(torch.ones(()), group=[1, 0]) == 2

@@ -45,6 +45,8 @@ def group_name(group: GroupLike) -> str:
         return prepare(WORLD) if dist.is_initialized() else ""
     if isinstance(group, (list, tuple, range)):
         return prepare(list_name(_checked_ranks(group)))
+    if torch.compiler.is_compiling() and isinstance(group, ProcessGroup):
+        return _name_for_c10d_name(group.group_name)  # the compiler holds only a stand-in
     return _process_group_name(group)
 
 
@@ -94,6 +96,10 @@ def _registered(name: str) -> ProcessGroup | None:
 
 
 @_constant_when_compiled
+def _name_for_c10d_name(name: str) -> str:
+    return _process_group_name(_registered(name))
+
+
 def _process_group_name(group: object) -> str:
     if not isinstance(group, ProcessGroup):
         outside = isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER
