@@ -276,9 +276,9 @@ class Group::Transport {
   void hang_up() const {
     std::vector<at::Tensor> never_sent{at::empty({1})};
     for (int peer = 0; peer < ranks_; ++peer) {
+      if (peer == rank_) continue;
       try {
-        if (peer != rank_)
-          group_->recv(never_sent, peer, INT_MAX)->wait(std::chrono::milliseconds(1));
+        group_->recv(never_sent, peer, INT_MAX)->wait(std::chrono::milliseconds(1));
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): failing is the aim
       }
     }

@@ -53,7 +53,7 @@ TE_HOST_DEVICE void extreme_gradient(const RankGradientArgs& args, int64_t start
   for (int64_t row = 0; row < args.ranks * args.count; row += args.count) {
     for (int i = 0; i < width; ++i) {
       const Wide value = sign * static_cast<Wide>(stack[row + i]);
-      const bool holds = value == best[i] || value != value;
+      const bool holds = value == best[i] || is_nan(value);
       output[row + i] = holds ? unclaimed[i] : Wide{0};
       unclaimed[i] = holds ? Wide{0} : unclaimed[i];
     }

@@ -25,14 +25,20 @@ inline Reduction parse_reduction(std::string_view op, std::string_view argument,
                     R"( to be "sum", "mean", "prod", "max" or "min", but got ")", text, '"');
 }
 
+// For any dtype, on either device.
+template <class T>
+TE_HOST_DEVICE bool is_nan(T value) {
+  return value != value;  // NOLINT(misc-redundant-expression)
+}
+
 // One step of a reduction. A mean is summed here and divided by the caller. In max and min, NaN
 // propagates, and `first` is kept in a tie.
 template <Reduction reduction, class T>
 TE_HOST_DEVICE T combine(T first, T second) {
   if constexpr (reduction == Reduction::Max) {
-    return first >= second || first != first ? first : second;
+    return first >= second || is_nan(first) ? first : second;
   } else if constexpr (reduction == Reduction::Min) {
-    return first <= second || first != first ? first : second;
+    return first <= second || is_nan(first) ? first : second;
   } else if constexpr (reduction == Reduction::Prod) {
     return static_cast<T>(first * second);
   } else {

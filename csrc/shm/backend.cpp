@@ -62,6 +62,7 @@ std::optional<Reduction> to_reduction(const c10d::ReduceOp& op) {
 // These give no operands for lists that do not match, which leaves the error to Gloo.
 std::vector<Operands> each_alone(const Tensors& own) {
   std::vector<Operands> operands;
+  operands.reserve(own.size());
   for (const at::Tensor& tensor : own) operands.push_back({tensor, {}});
   return operands;
 }
