@@ -96,6 +96,7 @@ TE_HOST_DEVICE A finish(Mode mode, bool include_self, A input, A value, Count co
 template <class A>
 TE_HOST_DEVICE bool is_counted(Mode mode, A value, A output) {
   if (mode == Mode::Prod) return value == 0;
+  // NOLINTNEXTLINE(misc-redundant-expression)
   return !is_extreme(mode) | (value == output) | (value != value);  // a NaN made the output NaN
 }
 
