@@ -31,7 +31,7 @@ class CMakeBuild(build_ext):
     def run(self) -> None:
         assert TORCH is not None
         version, root = TORCH
-        build = Path(self.build_temp) / f"torch-{version}"
+        build = SOURCE / "build" / f"torch-{version}"
         package = (SOURCE if self.inplace else Path(self.build_lib).resolve()) / "torch_ext"
         jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
         # --fresh: a cache would remember tools from an isolated environment that is gone.

@@ -21,6 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)], scope="session")

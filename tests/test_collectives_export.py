@@ -6,9 +6,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_ext as te
+from tests.conftest import needs_torchscript
 from tests.ranks import run_ranks
-
-needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 
 
 class Model(nn.Module):

@@ -9,11 +9,20 @@ from torch import Tensor, nn
 
 from torch_ext import _groups, _library  # noqa: F401 (the library registers the ops)
 from torch_ext._fc_softmax import refuse_dtensors
+from torch_ext._ordering import keep_in_order
 from torch_ext._shards import as_dtensor, own_part
 
 # These hold collectives, which other ranks wait for even if this one has no use for the result.
-for _op in ("sharded_fc_softmax_loss", "sharded_fc_topk", "_fc_softmax_forward", "_fc_topk"):
-    torch.fx.node.has_side_effect(getattr(torch.ops.torch_ext, _op).default)
+keep_in_order("_sharded_fc_softmax_forward", "_sharded_fc_softmax_backward", "_sharded_fc_topk")
+for _op in (torch.ops.torch_ext.sharded_fc_softmax_loss, torch.ops.torch_ext.sharded_fc_topk):
+    torch.fx.node.has_side_effect(_op)
+    torch.fx.node.has_side_effect(_op.default)
+
+
+@torch._disable_dynamo  # torch.compiler.disable, without its slow import of the compiler
+def _break_graph_for_want_of_max_rows(method: Callable[..., Any], *args: Any) -> Any:
+    """The shapes depend on the other ranks' rows. PyTorch's message shows this function's name."""
+    return method(*args)
 
 
 class DistributedFCSoftmax(nn.Module):
@@ -211,12 +220,11 @@ class DistributedFCSoftmax(nn.Module):
         self, method: Callable[..., tuple[Tensor, Tensor]], *args: Any
     ) -> tuple[Tensor, Tensor]:
         refuse_dtensors("DistributedFCSoftmax", input=args[0], weight=self.weight, bias=self.bias)
-        if torch.compiler.is_compiling() and self.group_size > 1 and self.max_rows is None:
-            if torch.compiler.is_exporting():
-                raise RuntimeError("DistributedFCSoftmax: on several ranks, export needs max_rows")
-            # The shapes depend on the other ranks' rows.
-            return torch.compiler.disable(method)(*args)
-        return method(*args)
+        if self.group_size == 1 or self.max_rows is not None:
+            return method(*args)
+        if torch.compiler.is_exporting():
+            raise RuntimeError("DistributedFCSoftmax: on several ranks, export needs max_rows")
+        return _break_graph_for_want_of_max_rows(method, *args)
 
     def _is_first_call(self) -> bool:
         first = self._verify_replicas

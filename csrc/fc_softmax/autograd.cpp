@@ -2,7 +2,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include "core/dispatcher.h"
+#include "fc_softmax/internal_op.h"
 #include "fc_softmax/loss.h"
 
 namespace torch_ext::fc_softmax {
@@ -26,10 +26,11 @@ struct FCSoftmaxLoss : torch::autograd::Function<FCSoftmaxLoss> {
                                std::string_view group, c10::SymInt rank_rows,
                                c10::SymInt kept_bytes, c10::ArrayRef<double> reals,
                                c10::IntArrayRef integers) {
-    static const auto op = find_op<decltype(loss_forward)>("torch_ext::_fc_softmax_forward");
+    static const InternalOp<decltype(loss_forward)> op("fc_softmax_forward");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    variable_list outputs = op.call(input, weight, bias, target, class_weight, shard, noise, group,
-                                    std::move(rank_rows), std::move(kept_bytes), reals, integers);
+    variable_list outputs =
+        op.on(group).call(input, weight, bias, target, class_weight, shard, noise, group,
+                          std::move(rank_rows), std::move(kept_bytes), reals, integers);
     variable_list saved{input, weight, bias.value_or(at::Tensor()), target,
                         class_weight.value_or(at::Tensor())};
     saved.insert(saved.end(), outputs.begin() + kGatheredInput, outputs.end());
@@ -43,7 +44,7 @@ struct FCSoftmaxLoss : torch::autograd::Function<FCSoftmaxLoss> {
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
-    static const auto op = find_op<decltype(loss_backward)>("torch_ext::_fc_softmax_backward");
+    static const InternalOp<decltype(loss_backward)> op("fc_softmax_backward");
     variable_list result(kArguments);
     if (!grads[kLoss].defined()) return result;
     const variable_list saved = context->get_saved_variables();
@@ -55,7 +56,7 @@ struct FCSoftmaxLoss : torch::autograd::Function<FCSoftmaxLoss> {
     options.weight_grad &= context->needs_input_grad(kWeight);
     options.bias_grad = options.bias_grad && context->needs_input_grad(kBias);
 
-    const variable_list computed = op.call(
+    const variable_list computed = op.on(group).call(
         grads[kLoss], saved[kInput], saved[kWeight], if_defined(saved[kBias]), saved[kTarget],
         if_defined(saved[kClassWeight]), at::TensorList(saved).slice(kFromForward), group,
         options.reals(), options.integers());
@@ -88,9 +89,14 @@ variable_list differentiable_forward(const at::Tensor& input, const at::Tensor& 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
-  library.impl("_fc_softmax_forward", TORCH_FN(differentiable_forward));
-  library.impl("_fc_softmax_backward", torch::autograd::autogradNotImplementedFallback());
-  library.impl("_fc_topk", torch::autograd::autogradNotImplementedFallback());
+  for (const std::string& name : internal_names("fc_softmax_forward")) {
+    library.impl(name.c_str(), TORCH_FN(differentiable_forward));
+  }
+  for (const char* op : {"fc_softmax_backward", "fc_topk"}) {
+    for (const std::string& name : internal_names(op)) {
+      library.impl(name.c_str(), torch::autograd::autogradNotImplementedFallback());
+    }
+  }
 }
 
 }  // namespace torch_ext::fc_softmax

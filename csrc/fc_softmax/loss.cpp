@@ -5,6 +5,7 @@
 
 #include "core/allocate.h"
 #include "core/launch.h"
+#include "fc_softmax/internal_op.h"
 
 namespace torch_ext::fc_softmax {
 namespace {
@@ -249,20 +250,18 @@ std::vector<at::Tensor> loss_backward(const at::Tensor& grad, const at::Tensor& 
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  library.def(
-      "_fc_softmax_forward(Tensor input, Tensor weight, Tensor? bias, Tensor target, "
-      "Tensor? class_weight, Tensor? shard, Tensor? noise, str group, SymInt rank_rows, "
-      "SymInt kept_bytes, float[] reals, int[] integers) -> Tensor[]");
-  library.def(
-      "_fc_softmax_backward(Tensor grad, Tensor input, Tensor weight, Tensor? bias, Tensor target, "
-      "Tensor? class_weight, Tensor[] saved, str group, float[] reals, int[] integers) -> "
-      "Tensor[]");
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
-    library.impl("_fc_softmax_forward", torch::dispatch(key, TORCH_FN(loss_forward)));
-    library.impl("_fc_softmax_backward", torch::dispatch(key, TORCH_FN(loss_backward)));
-  }
-  library.impl("_fc_softmax_forward", torch::dispatch(c10::kMeta, TORCH_FN(loss_forward_meta)));
-  library.impl("_fc_softmax_backward", torch::dispatch(c10::kMeta, TORCH_FN(loss_backward_meta)));
+  define_internal_op(
+      library, "fc_softmax_forward",
+      "(Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, "
+      "Tensor? shard, Tensor? noise, str group, SymInt rank_rows, SymInt kept_bytes, "
+      "float[] reals, int[] integers) -> Tensor[]",
+      TORCH_FN(loss_forward), TORCH_FN(loss_forward_meta));
+  define_internal_op(
+      library, "fc_softmax_backward",
+      "(Tensor grad, Tensor input, Tensor weight, Tensor? bias, Tensor target, "
+      "Tensor? class_weight, Tensor[] saved, str group, float[] reals, int[] integers) "
+      "-> Tensor[]",
+      TORCH_FN(loss_backward), TORCH_FN(loss_backward_meta));
 }
 
 }  // namespace torch_ext::fc_softmax

@@ -2,8 +2,8 @@
 #include <ATen/ops/rand.h>
 #include <torch/library.h>
 
-#include "core/dispatcher.h"
 #include "fc_softmax/checks.h"
+#include "fc_softmax/internal_op.h"
 #include "fc_softmax/loss.h"
 #include "fc_softmax/topk.h"
 
@@ -110,12 +110,13 @@ std::tuple<at::Tensor, at::Tensor> loss_and_correct(
     noise = at::rand({own_classes}, weight.options().dtype(at::kFloat));
     classes = sample_capacity(call.swept_rows, own_classes, options);
   }
-  static const auto op = find_op<decltype(loss_forward)>("torch_ext::_fc_softmax_forward");
+  static const InternalOp<decltype(loss_forward)> op("fc_softmax_forward");
   const std::vector<at::Tensor> outputs =
-      op.call(call.input, weight, bias, target.flatten().to(at::kLong), given.class_weight,
-              placement.shard, noise, placement.group, call.rank_rows,
-              Sweep::on(weight.device()).kept_bytes(call.swept_rows, classes, weight, options),
-              options.reals(), options.integers());
+      op.on(placement.group)
+          .call(call.input, weight, bias, target.flatten().to(at::kLong), given.class_weight,
+                placement.shard, noise, placement.group, call.rank_rows,
+                Sweep::on(weight.device()).kept_bytes(call.swept_rows, classes, weight, options),
+                options.reals(), options.integers());
   const auto shaped = [&](const at::Tensor& rows) {
     return target.dim() == 1 ? rows : rows.view_symint(target.sym_sizes());
   };
@@ -164,10 +165,10 @@ std::tuple<at::Tensor, at::Tensor> sharded_topk(
                            "], but got ", k);
                options.best_count = k;
              });
-  static const auto op = find_op<decltype(topk)>("torch_ext::_fc_topk");
-  const auto [log_probs, classes] =
-      op.call(call.input.detach(), weight.detach(), bias ? MaybeTensor(bias->detach()) : bias,
-              shard, group, call.rank_rows, call.options.reals(), call.options.integers());
+  static const InternalOp<decltype(topk)> op("fc_topk");
+  const auto [log_probs, classes] = op.on(group).call(
+      call.input.detach(), weight.detach(), bias ? MaybeTensor(bias->detach()) : bias, shard, group,
+      call.rank_rows, call.options.reals(), call.options.integers());
   std::vector<c10::SymInt> shape = input.sym_sizes().vec();
   shape.back() = k;
   return {log_probs.view_symint(shape), classes.view_symint(shape)};

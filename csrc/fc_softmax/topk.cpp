@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include "core/allocate.h"
+#include "fc_softmax/internal_op.h"
 
 namespace torch_ext::fc_softmax {
 namespace {
@@ -76,13 +77,10 @@ std::tuple<at::Tensor, at::Tensor> topk(const at::Tensor& input, const at::Tenso
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  library.def(
-      "_fc_topk(Tensor input, Tensor weight, Tensor? bias, Tensor shard, str group, "
-      "SymInt rank_rows, float[] reals, int[] integers) -> (Tensor, Tensor)");
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
-    library.impl("_fc_topk", torch::dispatch(key, TORCH_FN(topk)));
-  }
-  library.impl("_fc_topk", torch::dispatch(c10::kMeta, TORCH_FN(topk_meta)));
+  define_internal_op(library, "fc_topk",
+                     "(Tensor input, Tensor weight, Tensor? bias, Tensor shard, str group, "
+                     "SymInt rank_rows, float[] reals, int[] integers) -> (Tensor, Tensor)",
+                     TORCH_FN(topk), TORCH_FN(topk_meta));
 }
 
 }  // namespace torch_ext::fc_softmax
