@@ -153,8 +153,8 @@ def test_compiled_autograd():
     input, index, src = pool_arguments(7, "cpu")
     loss = Pool()(input, index, src).square().sum()
     expected = torch.autograd.grad(loss, (input, src), retain_graph=True)
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(lambda: loss.backward(), backend="eager")()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
     torch.testing.assert_close((input.grad, src.grad), expected)
 
 
