@@ -6,17 +6,53 @@
 
 #include <c10/util/BFloat16.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #ifdef CPU_CAPABILITY_AVX512
 #include <immintrin.h>
 #endif
 
+#include "fc_softmax/cpu_math.h"
 #include "fc_softmax/products.h"
 #include "fc_softmax/tile_kernels.h"
 
 namespace torch_ext::fc_softmax {
 inline namespace CPU_CAPABILITY {
+
+using fc_softmax::multiply;
+
+// oneDNN has no float64, and a BLAS call on so small a block spends most of its time packing.
+// This takes kRows rows by two vectors at a time, and leaves the last rows to smaller kernels.
+template <int kRows = Vec<double>::size() == 8 ? 12 : 6>
+void multiply(const ProductShape& shape, const double* a, const double* b, double* c) {
+  using V = Vec<double>;
+  const int64_t whole = shape.rows / kRows * kRows;
+  for (int64_t column = 0; column < shape.columns; column += 2 * V::size()) {
+    for (int64_t row = 0; row < whole; row += kRows) {
+      V sums[2 * kRows];
+      std::fill_n(sums, 2 * kRows, V(0));
+      for (int64_t k = 0; k < shape.depth; ++k) {
+        const double* right = b + k * shape.b_stride + column;
+#pragma GCC unroll 24
+        for (int i = 0; i < 2 * kRows; ++i) {
+          sums[i] = at::vec::fmadd(V(a[(row + i / 2) * shape.a_stride + k]),
+                                   V::loadu(right + i % 2 * V::size()), sums[i]);
+        }
+      }
+#pragma GCC unroll 24
+      for (int i = 0; i < 2 * kRows; ++i) {
+        double* out = c + (row + i / 2) * shape.c_stride + column + i % 2 * V::size();
+        (shape.accumulate ? V::loadu(out) + sums[i] : sums[i]).store(out);
+      }
+    }
+  }
+  if constexpr (kRows > 1) {
+    ProductShape rest = shape;
+    rest.rows -= whole;
+    multiply<std::max(kRows / 3, 1)>(rest, a + whole * shape.a_stride, b, c + whole * shape.c_stride);
+  }
+}
 
 template <class T>
 struct PlainProducts {

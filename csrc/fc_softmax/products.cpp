@@ -2,8 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/native/CPUBlas.h>
-#include <ATen/ops/addmm_cpu_dispatch.h>
-#include <ATen/ops/from_blob.h>
 
 #include "core/dispatcher.h"
 #include "core/launch.h"
@@ -27,15 +25,6 @@ void multiply(const ProductShape& shape, const float* a, const float* b, float* 
 
 void multiply(const ProductShape& shape, const c10::BFloat16* a, const c10::BFloat16* b, float* c) {
   brgemm(shape, a, b, c);
-}
-
-void multiply(const ProductShape& shape, const double* a, const double* b, double* c) {
-  const auto view = [](const double* data, int64_t rows, int64_t columns, int64_t stride) {
-    return at::from_blob(const_cast<double*>(data), {rows, columns}, {stride, 1}, at::kDouble);
-  };
-  at::Tensor result = view(c, shape.rows, shape.columns, shape.c_stride);
-  at::cpu::addmm_(result, view(a, shape.rows, shape.depth, shape.a_stride),
-                  view(b, shape.depth, shape.columns, shape.b_stride), shape.accumulate ? 1 : 0);
 }
 
 void release_matrix_unit() {

@@ -1,4 +1,4 @@
-// The libraries' single-threaded products: c = a b, or c += a b, all row-major.
+// oneDNN's single-threaded products: c = a b, or c += a b, all row-major.
 #pragma once
 
 #include <c10/util/BFloat16.h>
@@ -18,7 +18,6 @@ struct ProductShape {
 };
 
 void multiply(const ProductShape& shape, const float* a, const float* b, float* c);
-void multiply(const ProductShape& shape, const double* a, const double* b, double* c);
 
 // b holds pairs of consecutive depths side by side. Call release_matrix_unit() when done.
 void multiply(const ProductShape& shape, const c10::BFloat16* a, const c10::BFloat16* b, float* c);

@@ -284,9 +284,17 @@ struct AddTargetGrads : RowKernel {
     const Matrix out = grad_weight.only(column);
     const Matrix vector = pairs.weight.only(column);
     const int64_t end = std::min(first_feature + kSpan, pairs.features);
+    const Matrix first_row = pairs.input.only(run[0]);
+    const A of_input = terms[run[0]].of_input;
+    const auto first_term = [&](int64_t i) {
+      return of_input * first_row.load<A>(0, i) - of_weight * vector.load<A>(0, i);
+    };
+    if (length == 1) {  // the usual case, and a loop that vectorises
+      return Lanes::fill(out, first_feature, end, [&](int64_t i) { return out.load<A>(0, i) + first_term(i); });
+    }
     Lanes::fill(out, first_feature, end, [&](int64_t i) {
-      A sum = -of_weight * vector.load<A>(0, i);
-      for (int64_t k = 0; k < length; ++k) {
+      A sum = first_term(i);
+      for (int64_t k = 1; k < length; ++k) {
         sum += terms[run[k]].of_input * pairs.input.load<A>(run[k], i);
       }
       return out.load<A>(0, i) + sum;
