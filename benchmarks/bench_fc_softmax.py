@@ -156,7 +156,9 @@ def make_floor(case: Case, device: str) -> tuple[Step, float]:
 def measure(case: Case, device: str) -> list[object]:
     steps = make_steps(case, device)
     floor_step, floor_count = make_floor(case, device)
-    seconds = median_seconds({**steps, "floor": floor_step}, device)
+    seconds = median_seconds(
+        {**steps, "floor": floor_step}, device, rounds=9 if device == "cuda" else 3
+    )
     ours, floor = seconds.pop("ours"), seconds.pop("floor") * floor_count
     fastest = min(seconds, key=seconds.__getitem__)
     gradients = sum(grad.nbytes for grad in steps["ours"]())

@@ -48,7 +48,11 @@ class Dice(random.Random):
             shape = (*shape[:-1], shape[-1] + 3)
         values = torch.randn(shape, device=self.device).to(self.dtype)
         if self.layout == "permuted" and len(shape) > 1:
-            return values.movedim(1, -1).contiguous().movedim(-1, 1) if len(shape) > 2 else values.T.contiguous().T
+            return (
+                values.movedim(1, -1).contiguous().movedim(-1, 1)
+                if len(shape) > 2
+                else values.T.contiguous().T
+            )
         return values[..., :-3] if self.layout == "cropped" else values
 
     def images(self, channels: int) -> tuple[int, ...]:
@@ -103,7 +107,12 @@ def draw_minimum(dice: Dice) -> Draw:
     shape = dice.images(dice.size(2, 300))
     other = shape if dice.random() < 0.3 else [dice.choice([1, size]) for size in shape]
     inputs = [dice.tensor(*shape), dice.tensor(*other)]
-    return Draw(f"minimum {list(shape)}, {list(other)}", inputs, lambda x, y: te.minimum(x, y), torch.minimum)
+    return Draw(
+        f"minimum {list(shape)}, {list(other)}",
+        inputs,
+        lambda x, y: te.minimum(x, y),
+        torch.minimum,
+    )
 
 
 def draw_scatter(dice: Dice) -> Draw:
@@ -129,7 +138,9 @@ def draw_scatter(dice: Dice) -> Draw:
 
 def measure(dice: Dice, draw: Draw, quick: bool) -> tuple[str, float, dict[str, float]]:
     """The case's label, our eager time, and each interface's speed-up over the fastest peer."""
-    wanted = [index for index in range(len(draw.inputs)) if draw.differentiable and dice.random() < 0.65]
+    wanted = [
+        index for index in range(len(draw.inputs)) if draw.differentiable and dice.random() < 0.65
+    ]
     leaves = [draw.inputs[index].requires_grad_() for index in wanted]
     ours, peers = {"Python": draw.ours}, {"eager": draw.peer}
     if not quick:
@@ -163,10 +174,14 @@ def run(device: str, quick: bool) -> None:
     torch.set_num_threads(threads)
 
     results.sort(key=lambda result: min(result[2].values()))
-    title = f"The worst of {len(results)} random cases (seed {seed}): speed-up over the fastest peer."
+    title = (
+        f"The worst of {len(results)} random cases (seed {seed}): speed-up over the fastest peer."
+    )
     print_header(title, ["case", "µs", "by interface"])
     for label, seconds, ratios in results[:25]:
         print_row([label, 1e6 * seconds, ", ".join(f"{n} {r:.2f}" for n, r in ratios.items())])
     eager = [ratios["Python"] for *_, ratios in results]
     behind = sum(ratio < 0.95 for ratio in eager)
-    print(f"\nFrom Python: {statistics.geometric_mean(eager):.2f}x as a geometric mean, {behind} behind.")
+    print(
+        f"\nFrom Python: {statistics.geometric_mean(eager):.2f}x as a geometric mean, {behind} behind."
+    )

@@ -50,7 +50,8 @@ void multiply(const ProductShape& shape, const double* a, const double* b, doubl
   if constexpr (kRows > 1) {
     ProductShape rest = shape;
     rest.rows -= whole;
-    multiply<std::max(kRows / 3, 1)>(rest, a + whole * shape.a_stride, b, c + whole * shape.c_stride);
+    multiply<std::max(kRows / 3, 1)>(rest, a + whole * shape.a_stride, b,
+                                     c + whole * shape.c_stride);
   }
 }
 

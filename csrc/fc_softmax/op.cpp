@@ -107,7 +107,9 @@ std::tuple<at::Tensor, at::Tensor> loss_and_correct(
   MaybeTensor noise;
   if (sample_rate < 1) {
     // Drawn out here, where compilers and activation checkpointing see that it is random.
-    noise = at::rand({own_classes}, weight.options().dtype(at::kFloat));
+    // Every rank draws as much, so that random streams which are in step stay so.
+    const int64_t widest = ceil_div(options.total_classes, Group(placement.group).size());
+    noise = at::rand({widest}, weight.options().dtype(at::kFloat)).narrow(0, 0, own_classes);
     classes = sample_capacity(call.swept_rows, own_classes, options);
   }
   static const InternalOp<decltype(loss_forward)> op("fc_softmax_forward");

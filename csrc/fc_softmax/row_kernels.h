@@ -290,7 +290,8 @@ struct AddTargetGrads : RowKernel {
       return of_input * first_row.load<A>(0, i) - of_weight * vector.load<A>(0, i);
     };
     if (length == 1) {  // the usual case, and a loop that vectorises
-      return Lanes::fill(out, first_feature, end, [&](int64_t i) { return out.load<A>(0, i) + first_term(i); });
+      return Lanes::fill(out, first_feature, end,
+                         [&](int64_t i) { return out.load<A>(0, i) + first_term(i); });
     }
     Lanes::fill(out, first_feature, end, [&](int64_t i) {
       A sum = first_term(i);
