@@ -44,9 +44,7 @@ def make_head(classes, options, **keywords):
     head = te.DistributedFCSoftmax(
         FEATURES, classes, linear.bias is not None, **options, **keywords
     )
-    with torch.no_grad():
-        for shard, whole in zip(head.parameters(), linear.parameters(), strict=True):
-            shard.copy_(whole[head.class_start : head.class_end])
+    head.load_state_dict(linear.state_dict())
     return head, linear, options
 
 

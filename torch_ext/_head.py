@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from torch_ext import _groups, _library  # noqa: F401 (the library registers the ops)
+from torch_ext import _groups, _head_queries, _library  # noqa: F401 (the library registers the ops)
+from torch_ext._agreement import Layout
 from torch_ext._fc_softmax import refuse_dtensors
 from torch_ext._ordering import keep_in_order
-from torch_ext._shards import as_dtensor, own_part
+from torch_ext._shards import as_dtensor, is_dtensor, own_part
+
+Result = TypeVar("Result")
 
 # These hold collectives, which other ranks wait for even if this one has no use for the result.
 keep_in_order("_sharded_fc_softmax_forward", "_sharded_fc_softmax_backward", "_sharded_fc_topk")
@@ -23,6 +26,11 @@ for _op in (torch.ops.torch_ext.sharded_fc_softmax_loss, torch.ops.torch_ext.sha
 def _break_graph_for_want_of_max_rows(method: Callable[..., Any], *args: Any) -> Any:
     """The shapes depend on the other ranks' rows. PyTorch's message shows this function's name."""
     return method(*args)
+
+
+def _traceable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A trace of the plain function would fix the row counts, and drop the checks."""
+    return torch.jit.script(function) if torch.jit.is_tracing() else function
 
 
 class DistributedFCSoftmax(nn.Module):
@@ -165,15 +173,29 @@ class DistributedFCSoftmax(nn.Module):
         else:
             return self._topk(input, k)
 
+    @torch.jit.export
+    def logits(self, input: Tensor) -> Tensor:
+        """The scores of all classes for this rank's rows: no margin, no gradient."""
+        if not torch.jit.is_scripting():
+            return self._run(self._logits, input)
+        else:
+            return self._logits(input)
+
+    @torch.jit.export
+    def embed(self, ids: Tensor) -> Tensor:
+        """The vectors of the classes `ids`, as `F.embedding` of the whole weight would give."""
+        if not torch.jit.is_scripting():
+            return self._run(self._embed, ids)
+        else:
+            return self._embed(ids)
+
     def to_linear(self) -> nn.Linear:
         """The whole layer, gathered on every rank. Its vectors are not normalised."""
         has_bias = self.bias is not None
         linear = nn.Linear(self.in_features, self.num_classes, has_bias, device="meta")
         for name, shard in self.named_parameters():
-            padding = [0, 0] * (shard.dim() - 1) + [0, self.shard_size - len(shard)]
-            padded = nn.functional.pad(shard.detach(), padding)
-            whole = torch.ops.torch_ext.all_gather(padded, self.group_name)
-            setattr(linear, name, nn.Parameter(whole[: self.num_classes]))
+            whole = _head_queries.whole(shard, self.shard, self._layout())
+            setattr(linear, name, nn.Parameter(whole))
         return linear
 
     def extra_repr(self) -> str:
@@ -181,6 +203,14 @@ class DistributedFCSoftmax(nn.Module):
             f"in_features={self.in_features}, num_classes={self.num_classes}, "
             f"bias={self.bias is not None}, classes=[{self.class_start}, {self.class_end})"
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias") and is_dtensor(value) and self.group_size > 1:
+            raise TypeError(
+                f"DistributedFCSoftmax: {name} is a shard already, and cannot become a DTensor. "
+                "With fully_shard, pass ignored_params=set(head.parameters())"
+            )
+        super().__setattr__(name, value)
 
     def _record_shard(self) -> None:
         record = self.weight.new_tensor(
@@ -216,9 +246,7 @@ class DistributedFCSoftmax(nn.Module):
         if prefix + "weight" in parts:
             self._record_shard()  # a head from the meta device has no record yet
 
-    def _run(
-        self, method: Callable[..., tuple[Tensor, Tensor]], *args: Any
-    ) -> tuple[Tensor, Tensor]:
+    def _run(self, method: Callable[..., Result], *args: Any) -> Result:
         refuse_dtensors("DistributedFCSoftmax", input=args[0], weight=self.weight, bias=self.bias)
         if self.group_size == 1 or self.max_rows is not None:
             return method(*args)
@@ -281,6 +309,31 @@ class DistributedFCSoftmax(nn.Module):
             self._is_first_call(),
             self.max_rows,
         )
+
+    def _layout(self) -> Layout:
+        return Layout(
+            self.group_name,
+            self.rank,
+            self.group_size,
+            self.num_classes,
+            self.shard_size,
+            self.replicated_input,
+            self.max_rows,
+        )
+
+    def _logits(self, input: Tensor) -> Tensor:
+        layer = self.weight, self.bias, self.softcap, self.cosine_scale, self.shard
+        verify = self._is_first_call()
+        if not torch.jit.is_scripting():
+            return _traceable(_head_queries.logits)(input, *layer, self._layout(), verify)
+        else:
+            return _head_queries.logits(input, *layer, self._layout(), verify)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _traceable(_head_queries.embed)(ids, self.weight, self.shard, self._layout())
+        else:
+            return _head_queries.embed(ids, self.weight, self.shard, self._layout())
 
     def _check_options(self) -> None:
         """Lets the op judge the options now, on an empty batch of a one-class layer."""

@@ -40,6 +40,11 @@ def as_dtensor(head: Head, shard: Tensor) -> Any:
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
     group = _groups.process_group(head.group_name)
+    if (group.rank(), group.size()) != (head.rank, head.group_size):
+        raise ValueError(
+            f"expected the head to hold shard {group.rank()} of {group.size()}, but it holds "
+            f"another rank's shard, {head.rank} of {head.group_size}"
+        )
     ranks = torch.tensor(dist.get_process_group_ranks(group), dtype=torch.int32, device="cpu")
     with torch.device("cpu"):
         mesh = DeviceMesh.from_group(group, "cpu" if shard.is_meta else shard.device.type, ranks)

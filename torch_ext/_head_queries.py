@@ -1,0 +1,134 @@
+"""The head's logits, lookups and whole parameters, as scriptable functions of its shard."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_ext._agreement import Layout, LayoutFields, agree, check_replicas, holds
+
+
+def _pad_rows(tensor: Tensor, rows: int) -> Tensor:
+    return F.pad(tensor, [0, 0] * (tensor.dim() - 1) + [0, rows - tensor.size(0)])
+
+
+def _first_rows(tensor: Tensor, dim: int, count: int) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+        if torch.compiler.is_compiling():
+            # A slice's layout would depend on whether it is the whole, and fix the row count.
+            return tensor.index_select(dim, torch.arange(count, device=tensor.device))
+    return tensor.narrow(dim, 0, count)
+
+
+def _device_mistake(name: str, tensor: Tensor, weight: Tensor) -> str:
+    if tensor.device == weight.device:
+        return ""
+    return f"expected {name} on the head's device, {weight.device}, but got {tensor.device}"
+
+
+def _local_logits(
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    softcap: float | None,
+    cosine_scale: float | None,
+) -> Tensor:
+    if cosine_scale is not None:
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        lengths = torch.linalg.vector_norm(weight, 2, [1], dtype=wide).clamp_min(1e-12)
+        directions = F.normalize(rows.to(wide)).to(weight.dtype)
+        return F.linear(directions, weight).mul_(cosine_scale / lengths)
+    scores = F.linear(rows, weight, bias)
+    return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
+
+
+def logits(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    softcap: float | None,
+    cosine_scale: float | None,
+    shard: Tensor,
+    fields: LayoutFields,
+    verify_replicas: bool,
+) -> Tensor:
+    layout = Layout(*fields)
+    weight, bias = weight.detach(), None if bias is None else bias.detach()
+    features, count = weight.size(1), 0
+    mistake = _device_mistake("input", input, weight)
+    if input.dim() == 0 or input.size(-1) != features:
+        mistake = f"expected input of shape [..., {features}], but got {list(input.shape)}"
+    elif not input.is_floating_point():
+        mistake = "expected input to have a floating-point dtype, but got another"
+    else:
+        count = input.numel() // features
+    product_bytes = F.linear(weight[:0], weight[:0]).element_size()
+    padded = agree("logits", layout, shard, count, 100 + product_bytes, mistake)
+
+    rows = input.detach().reshape(count, features).to(weight.dtype)
+    if layout.ranks > 1 and not layout.replicated_input:
+        rows = torch.ops.torch_ext.all_gather(_pad_rows(rows, padded), layout.group)
+    elif layout.ranks > 1 and verify_replicas:
+        check_replicas("logits", layout, rows, may_wait=True)
+    scores = _local_logits(rows, weight, bias, softcap, cosine_scale)
+    if layout.ranks > 1:
+        if weight.size(0) < layout.shard_size:
+            scores = F.pad(scores, [0, layout.shard_size - weight.size(0)])
+        if layout.replicated_input:
+            scores = torch.ops.torch_ext.all_gather(scores, layout.group)
+        else:
+            scores = torch.ops.torch_ext._all_to_all(scores, layout.group)
+        blocks = _first_rows(scores.view(layout.ranks, padded, layout.shard_size), 1, count)
+        widths = [max(layout.classes - r * layout.shard_size, 0) for r in range(layout.ranks)]
+        scores = torch.cat([blocks[r, :, :width] for r, width in enumerate(widths)], 1)
+    return scores.view(list(input.shape[:-1]) + [layout.classes])  # noqa: RUF005 (TorchScript)
+
+
+def _local_vectors(ids: Tensor, weight: Tensor, start: int) -> Tensor:
+    """The vectors of the ids that this shard has, and zeros for the others."""
+    if weight.size(0) == 0:
+        return weight.sum(0).expand(ids.size(0), -1)
+    own = (ids >= start) & (ids < start + weight.size(0))
+    # As a product, an overflow in any row's gradient shows on every shard, as GradScaler needs.
+    return F.embedding((ids - start) * own, weight) * own.unsqueeze(1)
+
+
+def embed(ids: Tensor, weight: Tensor, shard: Tensor, fields: LayoutFields) -> Tensor:
+    layout = Layout(*fields)
+    mistake = _device_mistake("ids", ids, weight)
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        mistake = "expected ids to have an integer dtype, but got another"
+    needs_grad = torch.is_grad_enabled() and weight.requires_grad
+    mode = 200 + 2 * weight.element_size() + int(needs_grad)
+    count = ids.numel()
+    padded = agree("embed", layout, shard, count, mode, mistake)
+
+    rows = ids.flatten().long()
+    if layout.ranks > 1 and layout.replicated_input:
+        check_replicas("embed", layout, rows, may_wait=layout.max_rows is None)
+    elif layout.ranks > 1:
+        rows = torch.ops.torch_ext.all_gather(_pad_rows(rows, padded), layout.group)
+    valid = (rows >= 0) & (rows < layout.classes)
+    message = f"embed: expected ids in [0, {layout.classes})"
+    if not holds(valid, message, may_wait=False):
+        raise IndexError(f"{message}, but got {int(rows[~valid][0])}")
+    if layout.ranks == 1:
+        return F.embedding(ids.long(), weight)
+
+    local = _local_vectors(rows, weight, layout.rank * layout.shard_size)
+    fixed = local.detach()
+    if layout.replicated_input:
+        # Every rank gets the whole gradient, so backward has nothing to exchange.
+        vectors = torch.ops.torch_ext.all_reduce(fixed, "sum", layout.group) + (local - fixed)
+    else:
+        # The same values, with the gradient of the mean over ranks and not of the sum.
+        local = torch.lerp(fixed, local, 1 / layout.ranks)
+        vectors = _first_rows(
+            torch.ops.torch_ext.reduce_scatter(local, "sum", layout.group), 0, count
+        )
+    return vectors.view(list(ids.shape) + [weight.size(1)])  # noqa: RUF005 (TorchScript)
+
+
+def whole(parameter: Tensor, shard: Tensor, layout: Layout) -> Tensor:
+    agree("to_linear", layout, shard, 0, 300 + parameter.element_size(), "")
+    padded = _pad_rows(parameter.detach(), layout.shard_size)
+    return torch.ops.torch_ext.all_gather(padded, layout.group)[: layout.classes]
