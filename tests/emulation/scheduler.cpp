@@ -47,6 +47,7 @@ dim3 position(uint64_t index, dim3 extent) {
   std::abort();
 }
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): a failure has to repeat.
 class Scheduler {
  public:
   static Scheduler& instance() {
