@@ -250,6 +250,6 @@ def test_compiled_autograd():
     x1, x2 = (torch.randn(2, width, 3, requires_grad=True) for width in (4, 2))
     loss = te.ChannelShuffle(6, 3)(x1, x2)[1].square().sum()
     expected = torch.autograd.grad(loss, (x1, x2), retain_graph=True)
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(lambda: loss.backward(), backend="eager")()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
     assert_equal((x1.grad, x2.grad), expected)

@@ -299,6 +299,6 @@ def test_compiled_autograd():
     x, y = (torch.randn(shape, requires_grad=True) for shape in [(4, 3), (3,)])
     loss = sum(output.square().sum() for output in clamp_and_gradient(x, y))
     expected = torch.autograd.grad(loss, (x, y), retain_graph=True)
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(lambda: loss.backward(), backend="eager")()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
     torch.testing.assert_close((x.grad, y.grad), expected)
