@@ -5,7 +5,12 @@ from pathlib import Path
 
 import torch
 
-build = importlib.import_module("torch_ext._native")
+try:
+    build = importlib.import_module("torch_ext._native")
+except ModuleNotFoundError:
+    raise ImportError(
+        f"torch_ext is not built. Build it: pip install {Path(__file__).parents[1]}"
+    ) from None
 
 if build.torch_version != str(torch.__version__):
     raise ImportError(
