@@ -53,6 +53,12 @@ def make_backbone(image_size: int) -> nn.Module:
     return nn.Sequential(network, nn.BatchNorm1d(FEATURES)).to(memory_format=torch.channels_last)
 
 
+def make_head(classes: int, sample_rate: float = 1.0) -> te.DistributedFCSoftmax:
+    return te.DistributedFCSoftmax(
+        FEATURES, classes, sample_rate=sample_rate, cosine_scale=24.0, arc_margin=0.3
+    )
+
+
 def mean_over_ranks(total: Tensor, count: int) -> float:
     sums = torch.stack([total.float(), torch.tensor(float(count), device=total.device)])
     if RANKS > 1:
@@ -161,14 +167,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     backbone = make_backbone(size).to(device)
-    head = te.DistributedFCSoftmax(
-        FEATURES,
-        classes,
-        sample_rate=arguments.sample_rate,
-        cosine_scale=24.0,
-        arc_margin=0.3,
-        device=device,
-    )
+    head = make_head(classes, arguments.sample_rate).to(device)
     # Only the backbone goes into DDP. Each rank has its own part of the head.
     wrapped = DistributedDataParallel(backbone) if RANKS > 1 else backbone
     model = nn.ModuleDict({"backbone": wrapped, "head": head})

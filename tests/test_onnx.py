@@ -119,6 +119,18 @@ def test_scatter_of_scalars_flags_and_nothing():
     )
 
 
+def test_logits_and_embed_of_a_head():
+    heads = [
+        te.DistributedFCSoftmax(4, 9, softcap=2),
+        te.DistributedFCSoftmax(4, 9, cosine_scale=8),
+    ]
+
+    def queries(x, ids):
+        return [*(head.logits(x) for head in heads), heads[0].embed(ids).detach()]
+
+    assert_onnx_agrees(queries, lambda batch: [torch.randn(batch, 4), torch.randint(9, (batch, 2))])
+
+
 def export(function, *inputs):
     torch.onnx.export(Call(function).eval(), (list(inputs),))
 
