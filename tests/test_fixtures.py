@@ -1,0 +1,61 @@
+"""Files that this and earlier versions wrote must still load, and mean the same."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torch_ext as te
+from tests.conftest import needs_torchscript
+from tests.fixture_models import (
+    EXTRA,
+    FEATURES,
+    FIXTURES,
+    EveryOp,
+    layer_state,
+    make_training_state,
+    ramp,
+)
+from tests.ranks import run_ranks
+
+VERSIONS = pytest.mark.parametrize("version", sorted(path.name for path in FIXTURES.iterdir()))
+
+
+def load_checkpoint(rank, size, version):
+    model, optimizer = make_training_state()
+    assert te.load_checkpoint(FIXTURES / version / "checkpoint", model, optimizer) == EXTRA
+    assert optimizer.param_groups[0]["lr"] == 0.25
+    assert_close(dict(model.backbone.state_dict()), layer_state(2))
+    assert_close(dict(model.head.to_linear().state_dict()), layer_state(3))
+    for parameter in model.parameters():
+        assert_close(optimizer.state[parameter]["momentum_buffer"], -parameter.detach())
+
+
+@VERSIONS
+def test_checkpoint_of_two_ranks_loads_on_one_and_three(version):
+    load_checkpoint(0, 1, version)
+    run_ranks(3, load_checkpoint, version)
+
+
+def run_every_op(rank, size, version):
+    def results(model):
+        x = ramp(3, FEATURES).requires_grad_()
+        outputs = model(x, torch.tensor([4, 0, 1]))
+        total = sum(output.square().sum() for output in outputs)
+        return outputs, torch.autograd.grad(total, [x, *model.parameters()])
+
+    assert_close(results(torch.jit.load(FIXTURES / version / "every_op.pt")), results(EveryOp()))
+
+
+@needs_torchscript
+@VERSIONS
+def test_torchscript_file_runs(version):
+    run_ranks(1, run_every_op, version)
+
+
+@needs_torchscript
+def test_this_version_has_a_file_with_every_public_op():
+    graph = str(torch.jit.load(FIXTURES / te.__version__ / "every_op.pt").inlined_graph)
+    names = torch._C._dispatch_get_all_op_names()
+    public = [name for name in names if name.startswith("torch_ext::") and "::_" not in name]
+    assert len(public) >= 14
+    assert [name for name in public if f"{name}(" not in graph] == []
