@@ -1,4 +1,8 @@
-"""A fused, class-sharded FC-softmax and other fast ops for PyTorch."""
+"""A fused, class-sharded FC-softmax and other fast ops for PyTorch.
+
+For C++ programs, `library_path` is the shared library, and `cmake_prefix_path` is where
+`find_package(TorchExt)` should look.
+"""
 
 import pkgutil
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._jit_internal import FunctionModifiers
 
 from torch_ext import _groups, _head_queries, _library  # noqa: F401 (the library registers the ops)
 from torch_ext._agreement import Layout
@@ -14,6 +15,7 @@ from torch_ext._ordering import keep_in_order
 from torch_ext._shards import as_dtensor, is_dtensor, own_part
 
 Result = TypeVar("Result")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 # These hold collectives, which other ranks wait for even if this one has no use for the result.
 keep_in_order("_sharded_fc_softmax_forward", "_sharded_fc_softmax_backward", "_sharded_fc_topk")
@@ -26,6 +28,12 @@ for _op in (torch.ops.torch_ext.sharded_fc_softmax_loss, torch.ops.torch_ext.sha
 def _break_graph_for_want_of_max_rows(method: Callable[..., Any], *args: Any) -> Any:
     """The shapes depend on the other ranks' rows. PyTorch's message shows this function's name."""
     return method(*args)
+
+
+def _scripted_too(method: Method) -> Method:
+    """The mark of torch.jit.export, without a call into that deprecated module."""
+    method._torchscript_modifier = FunctionModifiers.EXPORT  # type: ignore[attr-defined]
+    return method
 
 
 def _traceable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -155,7 +163,7 @@ class DistributedFCSoftmax(nn.Module):
         """The loss. "mean" and "sum" cover all ranks' rows, and "none" gives this rank's."""
         return self.loss_and_correct(input, target, reduction)[0]
 
-    @torch.jit.export
+    @_scripted_too
     def loss_and_correct(
         self, input: Tensor, target: Tensor, reduction: str | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -165,7 +173,7 @@ class DistributedFCSoftmax(nn.Module):
         else:
             return self._loss(input, target, reduction)
 
-    @torch.jit.export
+    @_scripted_too
     def topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The log-probabilities and ids of each row's `k` best classes: no margin, no gradient."""
         if not torch.jit.is_scripting():
@@ -173,7 +181,7 @@ class DistributedFCSoftmax(nn.Module):
         else:
             return self._topk(input, k)
 
-    @torch.jit.export
+    @_scripted_too
     def logits(self, input: Tensor) -> Tensor:
         """The scores of all classes for this rank's rows: no margin, no gradient."""
         if not torch.jit.is_scripting():
@@ -181,7 +189,7 @@ class DistributedFCSoftmax(nn.Module):
         else:
             return self._logits(input)
 
-    @torch.jit.export
+    @_scripted_too
     def embed(self, ids: Tensor) -> Tensor:
         """The vectors of the classes `ids`, as `F.embedding` of the whole weight would give."""
         if not torch.jit.is_scripting():
@@ -255,14 +263,14 @@ class DistributedFCSoftmax(nn.Module):
         return _break_graph_for_want_of_max_rows(method, *args)
 
     def _is_first_call(self) -> bool:
-        first = self._verify_replicas
-        if first and not torch.jit.is_scripting() and self._cannot_wait():
+        if not self._verify_replicas:
             return False
-        if first:
-            self._verify_replicas = False
-        return first
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+            if self._cannot_wait():
+                return False
+        self._verify_replicas = False
+        return True
 
-    @torch.jit.unused
     def _cannot_wait(self) -> bool:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return True
