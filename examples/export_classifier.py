@@ -96,7 +96,8 @@ def main() -> None:
     save_samples(images[images.held_out[:3]][0], folder)
     for name in arguments.formats:
         save, suffix = FORMATS[name]
-        save(model, torch.zeros(4, 3, size, size), folder / f"classifier{suffix}")
+        # Convolutions choose their kernel at a batch of 16, and a smaller one would become a limit.
+        save(model, torch.zeros(32, 3, size, size), folder / f"classifier{suffix}")
         print(f"saved {folder}/classifier{suffix}", flush=True)
 
 
