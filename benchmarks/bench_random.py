@@ -182,6 +182,5 @@ def run(device: str, quick: bool) -> None:
         print_row([label, 1e6 * seconds, ", ".join(f"{n} {r:.2f}" for n, r in ratios.items())])
     eager = [ratios["Python"] for *_, ratios in results]
     behind = sum(ratio < 0.95 for ratio in eager)
-    print(
-        f"\nFrom Python: {statistics.geometric_mean(eager):.2f}x as a geometric mean, {behind} behind."
-    )
+    mean = statistics.geometric_mean(eager)
+    print(f"\nFrom Python: {mean:.2f}x (geometric mean), {behind} behind.")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+import torch_ext as te
 from benchmarks.timing import Step
 
 
@@ -15,7 +16,9 @@ def peak_bytes(step: Step, device: str) -> int:
         before = torch.cuda.memory_allocated()
         step()
         return torch.cuda.max_memory_allocated() - before
-    ctypes.CDLL(None).malloc_trim(0)  # or the step would reuse pages that are already counted
+    # Or the step would reuse pages that are already counted.
+    te.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak resident size
     before = _peak_resident_bytes()
     step()

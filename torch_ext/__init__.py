@@ -16,7 +16,7 @@ from torch_ext._clip_grad import clip_grad_norm_
 from torch_ext._ddp import exclude_from_ddp
 from torch_ext._fc_softmax import fc_softmax_loss
 from torch_ext._head import DistributedFCSoftmax
-from torch_ext._library import cmake_prefix_path, library_path
+from torch_ext._library import cmake_prefix_path, empty_cache, library_path
 from torch_ext._minmax import maximum, maximum_grad, minimum, minimum_grad
 from torch_ext._scatter import scatter
 
@@ -28,6 +28,7 @@ __all__ = [
     "clip_grad_norm_",
     "cmake_prefix_path",
     "distributed",
+    "empty_cache",
     "exclude_from_ddp",
     "fc_softmax_loss",
     "library_path",

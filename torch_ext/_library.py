@@ -23,3 +23,8 @@ library_path = str(_root / "lib" / "libtorch_ext.so")
 cmake_prefix_path = str(_root / "share" / "cmake")
 
 torch.ops.load_library(library_path)
+
+
+def empty_cache() -> None:
+    """Frees the CPU memory that torch_ext's ops keep from freed tensors for their next calls."""
+    torch.ops.torch_ext._empty_cache()

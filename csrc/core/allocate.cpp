@@ -1,36 +1,27 @@
 #include "core/allocate.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include <sys/mman.h>
 
-#include <memory>
+#include "core/block_cache.h"
 
 namespace torch_ext {
-namespace {
-
-constexpr size_t kHugePage = size_t{2} << 20;
-
-at::Tensor with_huge_pages(at::Tensor tensor) {
-  if (!tensor.is_cpu() || tensor.key_set().has(c10::DispatchKey::Python)) return tensor;
-  size_t bytes = tensor.storage().nbytes();
-  void* start = tensor.storage().mutable_data();
-  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only a hint: it may fail
-  }
-  return tensor;
-}
-
-}  // namespace
 
 at::Tensor allocate(c10::SymIntArrayRef sizes, const at::TensorOptions& options,
                     at::MemoryFormat format) {
-  return with_huge_pages(at::empty_symint(sizes, options, format));
+  if (!options.device().is_cpu()) return at::empty_symint(sizes, options, format);
+  return at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(sizes), block_cache(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                   options.dtype().toScalarType(), format);
 }
 
 at::Tensor allocate_strided(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides,
                             const at::TensorOptions& options) {
-  return with_huge_pages(at::empty_strided_symint(sizes, strides, options));
+  if (!options.device().is_cpu()) return at::empty_strided_symint(sizes, strides, options);
+  return at::detail::empty_strided_generic(
+      C10_AS_INTARRAYREF_SLOW(sizes), C10_AS_INTARRAYREF_SLOW(strides), block_cache(),
+      c10::DispatchKeySet(c10::DispatchKey::CPU), options.dtype().toScalarType());
 }
 
 }  // namespace torch_ext

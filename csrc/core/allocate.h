@@ -1,5 +1,5 @@
-// Uninitialised outputs. Large ones on the CPU ask for transparent huge pages, because first-touch
-// faults on small pages cost more than a memory-bound kernel's own work.
+// Uninitialised tensors, for an op's CPU, CUDA and Meta kernels. CPU memory comes from
+// core/block_cache.h without the dispatcher, so code that a compiler traces must not call these.
 #pragma once
 
 #include <ATen/core/Tensor.h>
