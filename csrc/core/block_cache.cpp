@@ -6,8 +6,8 @@
 #include <torch/library.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <list>
+#include <memory>
 #include <mutex>
 
 namespace torch_ext {
@@ -17,22 +17,30 @@ constexpr size_t kSmallestBlock = size_t{128} << 10;  // below it, malloc keeps 
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSmallestReclaimable = size_t{16} << 20;
 
+// Mapped directly, because malloc would hold on to the blocks that the cache drops.
 struct Block {
-  explicit Block(size_t bytes) : bytes(bytes) {
-    const bool huge = bytes >= 2 * kHugePage;
-    TORCH_CHECK_WITH(OutOfMemoryError, posix_memalign(&data, huge ? kHugePage : 64, bytes) == 0,
-                     "torch_ext: cannot allocate ", bytes, " bytes");
-    if (huge) advise(MADV_HUGEPAGE);
+  explicit Block(size_t bytes)
+      : bytes(bytes),
+        mapped_bytes(bytes >= 2 * kHugePage ? bytes + kHugePage : bytes),
+        mapping(mmap(nullptr, mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1,
+                     0)),
+        data(mapping) {
+    TORCH_CHECK_WITH(OutOfMemoryError, mapping != MAP_FAILED, "torch_ext: cannot allocate ", bytes,
+                     " bytes");
+    size_t room = mapped_bytes;
+    if (room > bytes && std::align(kHugePage, bytes, data, room) != nullptr) advise(MADV_HUGEPAGE);
   }
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
-  ~Block() { std::free(data); }
+  ~Block() { munmap(mapping, mapped_bytes); }
 
   // Only a hint, which may fail.
   void advise(int advice) const { madvise(data, bytes / kHugePage * kHugePage, advice); }
 
-  void* data = nullptr;
   size_t bytes;
+  size_t mapped_bytes;
+  void* mapping;
+  void* data;
 };
 
 class BlockCache final : public c10::Allocator {
