@@ -53,6 +53,7 @@ def room_for_huge_tensors():
 
 @pytest.mark.usefixtures("room_for_huge_tensors")
 @pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.huge
 def test_shuffle_past_32_bit_offsets(channels_last):
     shape = (1, 6, 2**15 + 1, 2**15 - 1)
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
@@ -64,6 +65,7 @@ def test_shuffle_past_32_bit_offsets(channels_last):
 
 @pytest.mark.usefixtures("room_for_huge_tensors")
 @pytest.mark.parametrize("y_shape", [(), (2**15 + 1,), (2**16 + 1, 1)], ids=str)
+@pytest.mark.huge
 def test_minimum_past_32_bit_offsets(y_shape):
     x = torch.randn(2**16 + 1, 2**15 + 1, dtype=torch.bfloat16, device="cuda")
     y = torch.randn(y_shape, dtype=x.dtype, device="cuda")

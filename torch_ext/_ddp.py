@@ -36,7 +36,7 @@ def _names_in(model: nn.Module, head: Head) -> set[str]:
 
 def _refuse_mixed_shards(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     """Runs as a DDP takes its module, which is before it compares or broadcasts anything."""
-    if not isinstance(wrapper, DistributedDataParallel) or name != "module" or model is None:
+    if name != "module" or model is None or not isinstance(wrapper, DistributedDataParallel):
         return
     for head in sharded_heads(model):
         if all(
