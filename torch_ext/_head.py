@@ -38,7 +38,9 @@ def _scripted_too(method: Method) -> Method:
 
 def _traceable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A trace of the plain function would fix the row counts, and drop the checks."""
-    return torch.jit.script(function) if torch.jit.is_tracing() else function
+    if torch.jit.is_tracing():
+        return torch.jit.script(function)  # type: ignore[attr-defined]
+    return function
 
 
 class DistributedFCSoftmax(nn.Module):
