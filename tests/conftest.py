@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -32,3 +33,11 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def room_for_huge_tests(request):
+    """They skip where too little memory is free, which cached blocks must not decide."""
+    if request.node.get_closest_marker("huge"):
+        gc.collect()
+        torch.cuda.empty_cache()
