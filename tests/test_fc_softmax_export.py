@@ -159,11 +159,16 @@ def test_checkpoint_draws_the_same_sample_again(backend, device):
     if backend:
         checkpointed = torch.compile(checkpointed, fullgraph=True, dynamic=True, backend=backend)
     for rows in [5, 80]:
-        batch = batch_of(rows, device)
-        torch.manual_seed(rows)
-        expected = results(lambda *batch: (head(*batch),), head, *batch)
-        torch.manual_seed(rows)
-        assert_close(results(checkpointed, head, *batch), expected)
+        input = torch.randn(rows, FEATURES, device=device)
+        target = torch.randint(500, (rows,), device=device)
+        (loss,) = checkpointed(input, target)
+        (grad,) = torch.autograd.grad(loss, head.weight)
+        # The classes that backward used must be those that gave forward's loss.
+        sample = grad.any(1).nonzero()[:, 0]
+        columns = torch.searchsorted(sample, target)
+        expected = te.fc_softmax_loss(input, head.weight[sample], columns, head.bias[sample])
+        assert len(sample) < 100
+        assert_close((loss, grad), (expected, *torch.autograd.grad(expected, head.weight)))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -132,7 +132,8 @@ def test_other_interfaces():
 
 
 def training(rank, size, group, where):
-    for kind in ["ddp", "power_sgd", "fsdp"] if where == "cpu" else ["ddp"]:
+    # On a machine with a GPU, PyTorch's PowerSGD hook fails for CPU tensors on any backend.
+    for kind in ["ddp"] if torch.cuda.is_available() else ["ddp", "power_sgd", "fsdp"]:
         model = nn.Sequential(nn.Linear(64, 600), nn.BatchNorm1d(600), nn.Linear(600, 600)).to(
             where
         )
