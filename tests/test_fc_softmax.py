@@ -198,9 +198,9 @@ def test_logits_far_from_zero(device, shift):
 
 def test_confident_rows_keep_their_digits(device):
     weight = F.normalize(torch.randn(200, 64, device=device))
-    problem = {"input": 40 * weight[:8], "weight": weight, "target": torch.arange(8, device=device)}
+    problem = {"input": 30 * weight[:8], "weight": weight, "target": torch.arange(8, device=device)}
     expected = evaluate_exactly(problem)
-    assert expected["loss"] < 1e-8
+    assert expected["loss"] < 1e-6  # any smaller, and float64 itself runs out of digits
     assert_near(evaluate(te.fc_softmax_loss, problem), expected, 1e-4)
 
 

@@ -26,6 +26,13 @@ def test_built_on_the_meta_device():
     assert head(torch.ones(2, 4), torch.tensor([0, 5])).isfinite()
 
 
+def test_class_weights_survive_the_meta_device():
+    class_weight = torch.rand(6)
+    head = te.DistributedFCSoftmax(4, 6, class_weight=class_weight, device="meta")
+    head.to_empty(device="cpu").load_state_dict(nn.Linear(4, 6).state_dict())
+    assert torch.equal(head.class_weight, class_weight)
+
+
 @pytest.mark.kernels
 def test_correct_ignores_the_margin(device):
     head = te.DistributedFCSoftmax(16, 300, device=device, **ARCFACE)

@@ -185,6 +185,22 @@ def test_ranks_may_need_different_gradients():
     run_ranks(2, need_different_gradients)
 
 
+def pass_odd_batches(rank, size):
+    use("cpu")
+    head, linear, _ = make_head(9, {})
+    input, column = torch.randn(1, FEATURES), torch.tensor([[1, 2]])[:, 0]
+    expected = reference.fc_softmax_loss(input, linear.weight, column)
+    torch.testing.assert_close(head(input[rank:], column[rank:]), expected)
+
+    frozen = te.DistributedFCSoftmax(FEATURES, 9, max_rows=2).requires_grad_(False)
+    with pytest.raises(RuntimeError, match="whether they need any gradient"):
+        frozen(input.requires_grad_(rank == 0), column)
+
+
+def test_a_lone_strided_row_and_a_rank_without_backward():
+    run_ranks(2, pass_odd_batches)
+
+
 def start_shards(rank, size):
     for seed in 0, -rank, rank:
         torch.manual_seed(100 + seed)

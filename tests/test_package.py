@@ -48,7 +48,7 @@ def public_objects():
                         yield pytest.param(function, id=f"{name}.{method}")
 
 
-@pytest.mark.parametrize("value", public_objects())
+@pytest.mark.parametrize("value", list(public_objects()))
 def test_public_names_have_docstrings(value):
     assert value.__doc__
 

@@ -83,7 +83,7 @@ def test_resumes_after_one_of_two_hosts_dies(tmp_path, monkeypatch):
         victim.communicate()
         output, _ = survivor.communicate(timeout=60)
         assert survivor.returncode != 0
-        assert "Timed out" in output
+        assert "ChildFailedError" in output, output  # its rank failed, and not just the launcher
 
     with Hosts() as hosts:
         launchers = hosts.connect().torchrun(EXAMPLE, *options, "--output", broken, "--resume")

@@ -139,6 +139,8 @@ class DistributedFCSoftmax(nn.Module):
         self.bias: nn.Parameter | None
         self.register_parameter("bias", parameter() if has_bias else None)
         self.class_weight: Tensor | None
+        # No state dict holds them, so on the meta device they wait here for real parameters.
+        self._waiting_class_weight = class_weight if self.weight.is_meta else None
         if class_weight is not None:
             class_weight = class_weight.detach().to(self.weight.device)
         self.register_buffer("class_weight", class_weight, persistent=False)
@@ -159,7 +161,7 @@ class DistributedFCSoftmax(nn.Module):
         bound = 1 / math.sqrt(self.in_features)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound, generator=generator)
-        self._record_shard()
+        self._fill_buffers()
 
     def forward(self, input: Tensor, target: Tensor, reduction: str | None = None) -> Tensor:
         """The loss. "mean" and "sum" cover all ranks' rows, and "none" gives this rank's."""
@@ -222,7 +224,10 @@ class DistributedFCSoftmax(nn.Module):
             )
         super().__setattr__(name, value)
 
-    def _record_shard(self) -> None:
+    def _fill_buffers(self) -> None:
+        if self._waiting_class_weight is not None and not self.weight.is_meta:
+            self.class_weight = self._waiting_class_weight.detach().to(self.weight.device)
+            self._waiting_class_weight = None
         record = self.weight.new_tensor(
             [self.class_start, self.class_end, self.num_classes], dtype=torch.int64
         )
@@ -254,7 +259,7 @@ class DistributedFCSoftmax(nn.Module):
                 parts[prefix + name] = part.clone() if assigns else part
         super()._load_from_state_dict(state_dict | parts, prefix, metadata, *rest)
         if prefix + "weight" in parts:
-            self._record_shard()  # a head from the meta device has no record yet
+            self._fill_buffers()  # those of a head from the meta device are still blank
 
     def _run(self, method: Callable[..., Result], *args: Any) -> Result:
         refuse_dtensors("DistributedFCSoftmax", input=args[0], weight=self.weight, bias=self.bias)

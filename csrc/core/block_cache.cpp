@@ -57,8 +57,6 @@ class BlockCache final : public c10::Allocator {
     return {block->data, block, release, c10::kCPU};
   }
 
-  bool is_simple_data_ptr(const c10::DataPtr& /*data*/) const override { return true; }
-
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }

@@ -27,11 +27,13 @@ struct Header {
 // What must be the same on all ranks.
 int64_t hash_settings(const Declaration& declaration) {
   Options options = declaration.options;
+  // With static rows, a rank that needs no gradient cannot be given a backward to run.
+  const bool runs_backward = options.static_rows && options.any_grad();
   options.workspace_bytes = 0;
   options.input_grad = options.weight_grad = options.bias_grad = false;
-  const size_t hash =
-      c10::get_hash(options.reals(), options.integers(), declaration.weight.size(-1),
-                    declaration.weight.scalar_type(), options.static_rows ? declaration.rows : 0);
+  const size_t hash = c10::get_hash(options.reals(), options.integers(),
+                                    declaration.weight.size(-1), declaration.weight.scalar_type(),
+                                    options.static_rows ? declaration.rows : 0, runs_backward);
   return static_cast<int64_t>(hash >> 1);
 }
 
@@ -64,7 +66,7 @@ Agreement agree_without_waiting(const Group& group, const Declaration& declarati
 
 // So that one collective can carry several dtypes.
 at::Tensor as_bytes(const at::Tensor& tensor) {
-  return tensor.contiguous().view({-1}).view(at::kByte);
+  return tensor.contiguous().as_strided({tensor.numel()}, {1}).view(at::kByte);
 }
 
 void verify_replicas(const Group& group, const char* op, const Batch& batch) {
@@ -108,7 +110,8 @@ Agreement agree(const Group& group, const Declaration& declaration) {
   const char* op = declaration.op;
   for (int64_t rank = 0; const Header& header : headers) {
     TORCH_CHECK(header.settings == headers[0].settings, op, ": ranks 0 and ", rank,
-                " differ in their options, sizes, dtype, autocast or training mode");
+                " differ in their options, sizes, dtype, autocast or training mode, or under "
+                "max_rows in whether they need any gradient");
     const ClassRange expected = classes_of(rank, group.size(), options.total_classes);
     TORCH_CHECK(header.shard[0] == expected.begin && header.shard[1] == expected.end, op,
                 ": on rank ", rank, ", ", kMixedShards);
