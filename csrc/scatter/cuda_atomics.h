@@ -25,7 +25,7 @@ using Unsigned = std::make_unsigned_t<Signed<S>>;
 // Floats are compared by their bits. This gives a NaN the bits that beat every number.
 template <class S>
 __device__ __forceinline__ S comparable(Mode mode, S value) {
-  if (!is_extreme(mode) || value == value) return value;
+  if (!is_extreme(mode) || !is_nan(value)) return value;
   return same_bits<S>(~Unsigned<S>{0} >> (mode == Mode::Max ? 1 : 0));
 }
 

@@ -6,6 +6,7 @@
 #include "core/divider.h"
 #include "scatter/math.h"
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): k is a name being declared
 #define TE_FOR_GROUP(k) _Pragma("unroll") for (int k = 0; k < kGroup; ++k)
 
 namespace torch_ext::scattering {

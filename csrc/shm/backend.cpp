@@ -70,6 +70,7 @@ std::vector<Operands> each_alone(const Tensors& own) {
 std::vector<Operands> pairwise(const Tensors& own, const Tensors& wholes) {
   if (own.size() != wholes.size()) return {};
   std::vector<Operands> operands;
+  operands.reserve(own.size());
   for (size_t i = 0; i < own.size(); ++i) operands.push_back({own[i], {wholes[i]}});
   return operands;
 }
