@@ -2,6 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.jit import is_scripting
+
+from torch_ext._library import direct_call
+
+_fc_softmax_loss = direct_call("fc_softmax_loss")
 
 
 def fc_softmax_loss(
@@ -41,9 +47,9 @@ def fc_softmax_loss(
     Returns:
         The loss in float32, or in float64 for float64 inputs.
     """
-    if not torch.jit.is_scripting():
+    if not is_scripting():
         refuse_dtensors("fc_softmax_loss", input=input, weight=weight, target=target, bias=bias)
-    return torch.ops.torch_ext.fc_softmax_loss(
+    arguments = (
         input,
         weight,
         target,
@@ -59,6 +65,10 @@ def fc_softmax_loss(
         cos_margin,
         float(workspace_mib),
     )
+    if is_scripting() or is_dynamo_compiling():
+        return torch.ops.torch_ext.fc_softmax_loss(*arguments)
+    else:
+        return _fc_softmax_loss(*arguments)
 
 
 def refuse_dtensors(op: str, **tensors: Tensor | None) -> None:

@@ -7,15 +7,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._jit_internal import FunctionModifiers
+from torch.compiler import is_dynamo_compiling
+from torch.jit import is_scripting
 
-from torch_ext import _groups, _head_queries, _library  # noqa: F401 (the library registers the ops)
+from torch_ext import _groups, _head_queries
 from torch_ext._agreement import Layout
 from torch_ext._fc_softmax import refuse_dtensors
+from torch_ext._library import direct_call
 from torch_ext._ordering import keep_in_order
 from torch_ext._shards import as_dtensor, is_dtensor, own_part
 
 Result = TypeVar("Result")
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+_sharded_loss = direct_call("sharded_fc_softmax_loss")
+_sharded_topk = direct_call("sharded_fc_topk")
 
 # These hold collectives, which other ranks wait for even if this one has no use for the result.
 keep_in_order("_sharded_fc_softmax_forward", "_sharded_fc_softmax_backward", "_sharded_fc_topk")
@@ -172,7 +178,7 @@ class DistributedFCSoftmax(nn.Module):
         self, input: Tensor, target: Tensor, reduction: str | None = None
     ) -> tuple[Tensor, Tensor]:
         """The loss, and whether each row's target, without margin, beats all other classes."""
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return self._run(self._loss, input, target, reduction)
         else:
             return self._loss(input, target, reduction)
@@ -180,7 +186,7 @@ class DistributedFCSoftmax(nn.Module):
     @_scripted_too
     def topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The log-probabilities and ids of each row's `k` best classes: no margin, no gradient."""
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return self._run(self._topk, input, k)
         else:
             return self._topk(input, k)
@@ -188,7 +194,7 @@ class DistributedFCSoftmax(nn.Module):
     @_scripted_too
     def logits(self, input: Tensor) -> Tensor:
         """The scores of all classes for this rank's rows: no margin, no gradient."""
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return self._run(self._logits, input)
         else:
             return self._logits(input)
@@ -196,7 +202,7 @@ class DistributedFCSoftmax(nn.Module):
     @_scripted_too
     def embed(self, ids: Tensor) -> Tensor:
         """The vectors of the classes `ids`, as `F.embedding` of the whole weight would give."""
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return self._run(self._embed, ids)
         else:
             return self._embed(ids)
@@ -272,7 +278,7 @@ class DistributedFCSoftmax(nn.Module):
     def _is_first_call(self) -> bool:
         if not self._verify_replicas:
             return False
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+        if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
             if self._cannot_wait():
                 return False
         self._verify_replicas = False
@@ -284,7 +290,7 @@ class DistributedFCSoftmax(nn.Module):
         return self.weight.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def _loss(self, input: Tensor, target: Tensor, reduction: str | None) -> tuple[Tensor, Tensor]:
-        return torch.ops.torch_ext.sharded_fc_softmax_loss(
+        arguments = (
             input,
             self.weight,
             target,
@@ -307,9 +313,13 @@ class DistributedFCSoftmax(nn.Module):
             self.max_rows,
             self.sample_rate if self.training else 1.0,
         )
+        if is_scripting() or is_dynamo_compiling():
+            return torch.ops.torch_ext.sharded_fc_softmax_loss(*arguments)
+        else:
+            return _sharded_loss(*arguments)
 
     def _topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return torch.ops.torch_ext.sharded_fc_topk(
+        arguments = (
             input,
             self.weight,
             k,
@@ -324,6 +334,10 @@ class DistributedFCSoftmax(nn.Module):
             self._is_first_call(),
             self.max_rows,
         )
+        if is_scripting() or is_dynamo_compiling():
+            return torch.ops.torch_ext.sharded_fc_topk(*arguments)
+        else:
+            return _sharded_topk(*arguments)
 
     def _layout(self) -> Layout:
         return Layout(
@@ -339,13 +353,13 @@ class DistributedFCSoftmax(nn.Module):
     def _logits(self, input: Tensor) -> Tensor:
         layer = self.weight, self.bias, self.softcap, self.cosine_scale, self.shard
         verify = self._is_first_call()
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _traceable(_head_queries.logits)(input, *layer, self._layout(), verify)
         else:
             return _head_queries.logits(input, *layer, self._layout(), verify)
 
     def _embed(self, ids: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _traceable(_head_queries.embed)(ids, self.weight, self.shard, self._layout())
         else:
             return _head_queries.embed(ids, self.weight, self.shard, self._layout())

@@ -1,7 +1,9 @@
 """Loads the compiled library, which registers every op under torch.ops.torch_ext."""
 
 import importlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,6 +25,12 @@ library_path = str(_root / "lib" / "libtorch_ext.so")
 cmake_prefix_path = str(_root / "share" / "cmake")
 
 torch.ops.load_library(library_path)
+_bind = importlib.import_module("torch_ext._native.direct_call").bind
+
+
+def direct_call(name: str) -> Callable[..., Any]:
+    """A quicker `torch.ops.torch_ext.NAME`, which TorchScript and Dynamo cannot see into."""
+    return _bind(f"torch_ext::{name}", getattr(torch.ops.torch_ext, name))
 
 
 def empty_cache() -> None:
