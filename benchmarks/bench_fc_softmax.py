@@ -10,7 +10,14 @@ import torch.nn.functional as F
 
 import torch_ext as te
 from benchmarks.memory import peak_bytes
-from benchmarks.timing import Step, median_seconds, print_header, print_row, seconds_per_call
+from benchmarks.timing import (
+    Step,
+    median_seconds,
+    print_header,
+    print_row,
+    repeat,
+    seconds_per_call,
+)
 from tests.reference import fc_softmax as reference
 
 LOSSES = {
@@ -133,7 +140,12 @@ def make_steps(case: Case, device: str) -> dict[str, Step]:
     chunked = {name: functools.partial(step, peer) for name, peer in chunked_peers(case).items()}
     if chunked:
         calls = 20 if case.rows * case.classes < 1e6 else 1
-        best = min(chunked, key=lambda name: seconds_per_call(chunked[name], device, calls))
+        best = min(
+            chunked,
+            key=lambda name: seconds_per_call(
+                functools.partial(repeat, chunked[name]), device, calls
+            ),
+        )
         steps[best] = chunked[best]
     return steps
 

@@ -1,186 +1,134 @@
 """Cases that nobody tuned for, drawn from a fresh seed and ranked by their distance to the peers.
 
-A quick run compares eager Python only. A full one also times our ops under TorchScript and
-torch.compile, and has the compiled peer. BENCHMARK_SEED repeats a draw.
+`--family F --seed S --count 1` repeats the case that a table lists with seed S.
 """
 
-import functools
-import math
-import os
+import argparse
+import pickle
 import random
 import statistics
-from collections.abc import Callable
+import tempfile
+import warnings
+from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-import torch_ext as te
-from benchmarks.timing import median_seconds, print_header, print_row
-from tests.reference import fc_softmax
-from tests.reference.scatter import REDUCTIONS, TORCH_NAMES
+from benchmarks.draw import collectives, layers, tensor_ops
+from benchmarks.draw.dice import Dice
+from benchmarks.draw.interfaces import INTERFACES
+from benchmarks.draw.verdict import Verdict, judge
+from benchmarks.timing import print_header, print_row
+from tests.ranks import run_ranks
 
-DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float16, torch.float64]
+FAMILIES = layers.FAMILIES | tensor_ops.FAMILIES | collectives.FAMILIES
+AVAILABLE = [name for name in INTERFACES if name != "torchscript" or hasattr(torch.jit, "trace")]
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks.bench_random", description=__doc__)
+parser.add_argument("--family", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+parser.add_argument("--interface", nargs="+", choices=AVAILABLE, default=AVAILABLE)
+parser.add_argument("--count", type=int, default=24, help="cases of each family")
+parser.add_argument("--compiled", type=int, default=1, help="how many of them are also compiled")
+parser.add_argument("--seed", type=int, help="the first case's; each next case adds one")
+parser.add_argument("--scale", type=float, default=1, help="a factor on the largest cases' size")
+parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 
 
 @dataclass
-class Draw:
+class Result:
+    family: str
+    seed: int
     label: str
-    inputs: list[Tensor]
-    ours: Callable
-    peer: Callable
-    differentiable: bool = True
+    verdict: Verdict
 
 
-class Dice(random.Random):
-    def __init__(self, seed: int, device: str) -> None:
-        super().__init__(seed)
-        self.device = device
-        self.dtype = self.choice(DTYPES)
-        self.layout = self.choice(["dense", "dense", "permuted", "cropped"])
-
-    def size(self, low: float, high: float) -> int:
-        return round(math.exp(self.uniform(math.log(low), math.log(high))))
-
-    def tensor(self, *shape: int) -> Tensor:
-        if self.layout == "cropped":
-            shape = (*shape[:-1], shape[-1] + 3)
-        values = torch.randn(shape, device=self.device).to(self.dtype)
-        if self.layout == "permuted" and len(shape) > 1:
-            return (
-                values.movedim(1, -1).contiguous().movedim(-1, 1)
-                if len(shape) > 2
-                else values.T.contiguous().T
-            )
-        return values[..., :-3] if self.layout == "cropped" else values
-
-    def images(self, channels: int) -> tuple[int, ...]:
-        side = self.size(3, 56)
-        return self.size(1, max(1, 8e6 / channels / side**2)), channels, side, side
-
-    def layer(self) -> tuple[int, int, int]:
-        rows, features = self.size(1, 2048), self.size(8, 1024)
-        # Stock float16 products are very slow on most CPUs.
-        budget = 1e12 if self.device == "cuda" else 2e7 if self.dtype == torch.float16 else 1e9
-        return rows, features, self.size(100, max(100, budget / (rows + 32) / (features + 32)))
+def draw_family(family: str, options: argparse.Namespace) -> list[Result]:
+    results, all_threads = [], torch.get_num_threads()
+    for number, seed in enumerate(range(options.seed, options.seed + options.count)):
+        dice = Dice(family, seed, options.device, options.scale)
+        threads = dice.choice([1, all_threads])
+        draw = FAMILIES[family][seed % len(FAMILIES[family])](dice)
+        wanted = [i for i, t in enumerate(draw.inputs) if t is not None and t.requires_grad]
+        label = (
+            f"{draw.label}; {str(dice.dtype).removeprefix('torch.')}, {dice.layout}, "
+            f"{f'gradients {wanted}' if wanted else 'forward'}, threads {threads}"
+        )
+        interfaces = [i for i in options.interface if i != "compile" or number < options.compiled]
+        torch.set_num_threads(threads)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of deprecated peers, and the tracer's
+                verdicts = judge(draw, interfaces, dice.dtype, options.device)
+        except Exception as error:
+            raise RuntimeError(f"--family {family} --seed {seed} failed: {label}") from error
+        finally:
+            torch.set_num_threads(all_threads)
+        results += [Result(family, seed, label, verdict) for verdict in verdicts]
+    return results
 
 
-def draw_loss(dice: Dice) -> Draw:
-    rows, features, classes = dice.layer()
-    target = torch.randint(classes, (rows,), device=dice.device)
-    arcface = {"cosine_scale": 64.0, "arc_margin": 0.5}
-    options = dice.choice([{}, {}, {"label_smoothing": 0.1}, {"softcap": 30.0}, arcface])
-    return Draw(
-        f"loss {rows}, {features}, {classes} {' '.join(options)}",
-        [dice.tensor(rows, features), dice.tensor(classes, features).div_(features**0.5)],
-        lambda x, w: te.fc_softmax_loss(x, w, target, **options),
-        lambda x, w: fc_softmax.fc_softmax_loss(x, w, target, **options),
+def draw_on_rank(rank: int, size: int, options: argparse.Namespace, path: Path) -> None:
+    results = draw_family("collectives", options)
+    if rank == 0:
+        path.write_bytes(pickle.dumps(results))
+
+
+def draw_results(family: str, options: argparse.Namespace) -> list[Result]:
+    if family != "collectives":
+        return draw_family(family, options)
+    if options.device != "cpu":
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "results"
+        run_ranks(collectives.RANKS, draw_on_rank, options, path, backend="shm", timeout=3600)
+        return pickle.loads(path.read_bytes())
+
+
+def print_summary(results: list[Result], seed: int) -> None:
+    groups = defaultdict(list)
+    for result in results:
+        groups[result.family, result.verdict.interface].append(result.verdict)
+    print_header(
+        f"Random cases from seed {seed}. Means are geometric, over the fastest peer that a user of "
+        "the interface has, and over the fastest in the same interface (like for like).",
+        ["family", "interface", "cases", "mean", "lowest", "like for like", "behind"],
     )
+    for names, verdicts in groups.items():
+        speedups = [verdict.speedup for verdict in verdicts]
+        mean = statistics.geometric_mean(speedups)
+        alike = statistics.geometric_mean(verdict.like_for_like for verdict in verdicts)
+        print_row(
+            [*names, len(verdicts), mean, min(speedups), alike, sum(v.behind for v in verdicts)]
+        )
 
 
-def draw_topk(dice: Dice) -> Draw:
-    (rows, features, classes), k = dice.layer(), dice.size(1, 100)
-    head = te.DistributedFCSoftmax(features, classes, device=dice.device, dtype=dice.dtype)
-    head.requires_grad_(False)
-    return Draw(
-        f"topk {rows}, {features}, {classes}, k = {k}",
-        [dice.tensor(rows, features)],
-        lambda x: head.topk(x, k)[0],
-        lambda x: F.linear(x, head.weight, head.bias).log_softmax(1).topk(k)[0],
-        differentiable=False,
+def print_cases(title: str, results: list[Result]) -> None:
+    print_header(
+        title, ["family", "seed", "case", "interface", "µs", "peer", "speed-up", "like for like"]
     )
+    for result in sorted(results, key=lambda result: result.verdict.speedup):
+        verdict = result.verdict
+        timing = 1e6 * verdict.seconds, verdict.peer, verdict.speedup, verdict.like_for_like
+        print_row([result.family, result.seed, result.label, verdict.interface, *timing])
 
 
-def draw_shuffle(dice: Dice) -> Draw:
-    groups = dice.choice([2, 2, 3, 4, 8])
-    shape = dice.images(groups * dice.size(2, 150))
-    return Draw(
-        f"shuffle {list(shape)} in {groups}",
-        [dice.tensor(*shape)],
-        lambda x: te.channel_shuffle(x, groups),
-        lambda x: F.channel_shuffle(x, groups),
+def main(arguments: list[str] | None = None) -> None:
+    options = parser.parse_args(arguments)
+    if options.seed is None:
+        options.seed = random.randrange(10**6)
+    results = [result for family in options.family for result in draw_results(family, options)]
+    print_summary(results, options.seed)
+    print_cases(
+        "Behind by more than the noise, also when timed again for longer.",
+        [result for result in results if result.verdict.behind],
     )
-
-
-def draw_minimum(dice: Dice) -> Draw:
-    shape = dice.images(dice.size(2, 300))
-    other = shape if dice.random() < 0.3 else [dice.choice([1, size]) for size in shape]
-    inputs = [dice.tensor(*shape), dice.tensor(*other)]
-    return Draw(
-        f"minimum {list(shape)}, {list(other)}",
-        inputs,
-        lambda x, y: te.minimum(x, y),
-        torch.minimum,
-    )
-
-
-def draw_scatter(dice: Dice) -> Draw:
-    dim, reduce, width = dice.choice([0, 1]), dice.choice(REDUCTIONS), dice.size(1, 512)
-    count, places = dice.size(8, 2e6 / width), dice.size(4, 2e6 / width)
-    source, output = ([size, width] if dim == 0 else [width, size] for size in (count, places))
-    expanded = dice.random() < 0.5
-    drawn = [size if axis == dim or not expanded else 1 for axis, size in enumerate(source)]
-    index = torch.randint(places, drawn, device=dice.device).expand(source)
-
-    def peer(x: Tensor, src: Tensor) -> Tensor:
-        if reduce in (None, "sum"):
-            return (x.scatter if reduce is None else x.scatter_add)(dim, index, src)
-        return x.scatter_reduce(dim, index, src, TORCH_NAMES[reduce])
-
-    return Draw(
-        f"scatter {reduce} {source} into {output} by {drawn}",
-        [dice.tensor(*output), dice.tensor(*source)],
-        lambda x, src: te.scatter(x, dim, index, src, reduce),
-        peer,
-    )
-
-
-def measure(dice: Dice, draw: Draw, quick: bool) -> tuple[str, float, dict[str, float]]:
-    """The case's label, our eager time, and each interface's speed-up over the fastest peer."""
-    wanted = [
-        index for index in range(len(draw.inputs)) if draw.differentiable and dice.random() < 0.65
-    ]
-    leaves = [draw.inputs[index].requires_grad_() for index in wanted]
-    ours, peers = {"Python": draw.ours}, {"eager": draw.peer}
-    if not quick:
-        torch.compiler.reset()
-        ours["torch.compile"] = torch.compile(draw.ours, dynamic=False)
-        peers["compiled"] = torch.compile(draw.peer, dynamic=False)
-        if hasattr(torch.jit, "trace") and draw.differentiable:
-            ours["TorchScript"] = torch.jit.trace(draw.ours, tuple(draw.inputs), check_trace=False)
-    incoming = torch.randn_like(draw.peer(*draw.inputs))
-
-    def step(function: Callable) -> object:
-        output = function(*draw.inputs)
-        return torch.autograd.grad(output, leaves, incoming) if leaves else output
-
-    steps = {name: functools.partial(step, function) for name, function in (ours | peers).items()}
-    seconds = median_seconds(steps, dice.device, rounds=3)
-    fastest = min(seconds[name] for name in peers)
-    details = f"{str(dice.dtype).removeprefix('torch.')}, {dice.layout}, gradients {wanted}"
-    label = f"{draw.label}; {details}, {torch.get_num_threads()} thread(s)"
-    return label, seconds["Python"], {name: fastest / seconds[name] for name in ours}
+    print_cases("The other cases.", [result for result in results if not result.verdict.behind])
 
 
 def run(device: str, quick: bool) -> None:
-    seed = int(os.environ.get("BENCHMARK_SEED", random.randrange(10**6)))
-    threads, results = torch.get_num_threads(), []
-    families = [draw_loss, draw_topk, draw_shuffle, draw_minimum, draw_scatter]
-    for number, family in enumerate(families * (30 if quick else 6)):
-        dice = Dice(1000 * seed + number, device)
-        torch.set_num_threads(dice.choice([1, threads]))
-        results.append(measure(dice, family(dice), quick))
-    torch.set_num_threads(threads)
+    main(["--device", device, *(["--count", "4", "--interface", "python"] if quick else [])])
 
-    results.sort(key=lambda result: min(result[2].values()))
-    title = (
-        f"The worst of {len(results)} random cases (seed {seed}): speed-up over the fastest peer."
-    )
-    print_header(title, ["case", "µs", "by interface"])
-    for label, seconds, ratios in results[:25]:
-        print_row([label, 1e6 * seconds, ", ".join(f"{n} {r:.2f}" for n, r in ratios.items())])
-    eager = [ratios["Python"] for *_, ratios in results]
-    behind = sum(ratio < 0.95 for ratio in eager)
-    mean = statistics.geometric_mean(eager)
-    print(f"\nFrom Python: {mean:.2f}x (geometric mean), {behind} behind.")
+
+if __name__ == "__main__":
+    main()

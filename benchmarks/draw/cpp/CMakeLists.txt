@@ -1,0 +1,8 @@
+cmake_minimum_required(VERSION 3.25)
+project(torch_ext_benchmarks LANGUAGES CXX)
+
+find_package(TorchExt REQUIRED)
+
+add_library(steps MODULE steps.cpp)
+target_compile_options(steps PRIVATE -O2)
+target_link_libraries(steps PRIVATE TorchExt::TorchExt)
