@@ -1,6 +1,6 @@
 """Names for process groups, and every use of torch.distributed's private names.
 
-Ops take, and modules store, only a name, which csrc/collectives/group.cpp resolves:
+Ops take, and modules store, only a name, which csrc/collectives/names.cpp resolves:
 
     ""             this process alone
     "world"        the default group

@@ -11,6 +11,8 @@
 
 namespace torch_ext {
 
+class Transport;
+
 class Group {
  public:
   // Takes a name from torch_ext/_groups.py, or any that c10d has registered. The empty name is a
@@ -28,8 +30,6 @@ class Group {
   at::Tensor all_to_all(const at::Tensor& input) const;
 
  private:
-  class Transport;
-
   std::shared_ptr<const Transport> transport_;  // null for a single rank
   int64_t rank_ = 0;
   int64_t size_ = 1;

@@ -14,6 +14,7 @@
 #include "core/allocate.h"
 #include "core/dispatcher.h"
 #include "core/launch.h"
+#include "core/needs_autograd.h"
 
 namespace torch_ext {
 namespace {
@@ -201,9 +202,11 @@ void register_kernels(torch::Library& library) {
   library.impl("_rank_gradients", rank_gradients);
 }
 
-template <class Function, class... Names>
+template <class Function, auto kOp, class... Names>
 at::Tensor differentiable(const at::Tensor& input, Names... names) {
-  return Function::apply(input, names...);
+  if (needs_autograd(input)) return Function::apply(input, names...);
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return kOp(input, names...);
 }
 
 }  // namespace
@@ -250,10 +253,10 @@ TORCH_LIBRARY_IMPL(torch_ext, Meta, library) {
 
 TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
   using Name = std::string_view;
-  library.impl("reduce_scatter", differentiable<ReduceScatter, Name, Name>);
-  library.impl("all_reduce", differentiable<AllReduce, Name, Name>);
-  library.impl("all_gather", differentiable<AllGather, Name>);
-  library.impl("_all_to_all", differentiable<AllToAll, Name>);
+  library.impl("reduce_scatter", differentiable<ReduceScatter, reduce_scatter, Name, Name>);
+  library.impl("all_reduce", differentiable<AllReduce, all_reduce, Name, Name>);
+  library.impl("all_gather", differentiable<AllGather, all_gather, Name>);
+  library.impl("_all_to_all", differentiable<AllToAll, all_to_all, Name>);
 }
 
 }  // namespace torch_ext

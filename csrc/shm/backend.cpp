@@ -5,50 +5,21 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include <atomic>
-#include <system_error>
 #include <utility>
 
 #include "shm/channel.h"
+#include "shm/connect.h"
 #include "shm/request.h"
 #include "shm/sequencer.h"
+#include "shm/work.h"
 
 namespace torch_ext::shm {
 namespace {
 
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
-using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-using Tensors = std::vector<at::Tensor>;
 using std::chrono::milliseconds;
 
 BackendPtr with_shared_memory(const BackendPtr& gloo);
-
-class Work final : public c10d::Work {
- public:
-  Work(int rank, const char* name, Tensors outputs)
-      : c10d::Work(rank, c10d::OpType::UNKNOWN, (std::string("shm:") + name).c_str()),
-        outputs_(std::move(outputs)) {}
-
-  Tensors result() override {
-    TORCH_CHECK(isCompleted(), "shm: expected wait() to be called before result()");
-    return outputs_;
-  }
-
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
-
-  void complete(const std::exception_ptr& error) {
-    if (error) {
-      future_->setError(error);
-    } else {
-      future_->markCompleted(outputs_);
-    }
-    finish(error);
-  }
-
- private:
-  Tensors outputs_;
-  c10::intrusive_ptr<c10::ivalue::Future> future_ =
-      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-};
 
 std::optional<Reduction> to_reduction(const c10d::ReduceOp& op) {
   if (op == c10d::ReduceOp::SUM) return Reduction::Sum;
@@ -195,7 +166,7 @@ class Backend final : public c10d::Backend {
   // Like Gloo's, it first waits for this rank's earlier collectives.
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
     return start("barrier", {}, options,
-                 [earlier = unfinished_work()](Channel& channel, milliseconds timeout) {
+                 [earlier = started_.take_unfinished()](Channel& channel, milliseconds timeout) {
                    for (const WorkPtr& work : earlier) wait_for_end(*work);
                    meet(channel, "barrier", timeout);
                  });
@@ -304,7 +275,7 @@ class Backend final : public c10d::Backend {
       meet(channel, std::string(name) + " via Gloo", timeout);
     });
     WorkPtr work = via_gloo();
-    remember(work);
+    started_.add(work);
     return work;
   }
 
@@ -323,7 +294,7 @@ class Backend final : public c10d::Backend {
       work->complete(nullptr);
       return work;
     }
-    remember(work);
+    started_.add(work);
     sequencer_->submit(
         [step = std::move(step), channel = channel_, timeout] { step(*channel, timeout); },
         [work, callers_state = at::ThreadLocalState()](const std::exception_ptr& error) {
@@ -333,67 +304,16 @@ class Backend final : public c10d::Backend {
     return work;
   }
 
-  void remember(const WorkPtr& work) {
-    const std::scoped_lock lock(mutex_);
-    // Pruning only when the list is full keeps the cost of a call constant.
-    if (started_.size() == started_.capacity()) {
-      std::erase_if(started_, [](const auto& weak) { return weak.expired(); });
-      started_.reserve(2 * started_.size());
-    }
-    started_.emplace_back(work);
-  }
-
-  std::vector<WorkPtr> unfinished_work() {
-    std::unique_lock lock(mutex_);
-    const auto started = std::exchange(started_, {});
-    lock.unlock();
-    std::vector<WorkPtr> unfinished;
-    for (const auto& weak : started) {
-      WorkPtr work = weak.lock();
-      if (work && !work->isCompleted()) unfinished.push_back(std::move(work));
-    }
-    return unfinished;
-  }
-
   BackendPtr gloo_;
   std::shared_ptr<Channel> channel_;
   std::shared_ptr<Sequencer> sequencer_ = std::make_shared<Sequencer>();
   std::atomic<milliseconds> timeout_;
-  std::mutex mutex_;
-  std::vector<c10::weak_intrusive_ptr<c10d::Work>> started_;
+  StartedWork started_;
 };
 
-// Rank 0 makes a segment and the others open it. Unless all succeed, all stay with Gloo.
 BackendPtr with_shared_memory(const BackendPtr& gloo) {
-  const int rank = gloo->getRank();
-  const size_t bytes = Channel::segment_bytes(gloo->getSize());
-  Segment::Address address{};
-  std::shared_ptr<Channel> channel;
-  const auto connect = [&] {
-    try {
-      auto segment = rank == 0 ? Segment::create(bytes) : Segment::open(address, bytes);
-      if (!segment) return;
-      address = segment->address();
-      channel = std::make_shared<Channel>(std::move(segment), rank, gloo->getSize());
-    } catch (const std::system_error& error) {
-      TORCH_WARN("shm: no shared memory (", error.what(), "), so this group uses Gloo");
-    }
-  };
-  const auto as_tensors = [](auto& value) {
-    return Tensors{at::from_blob(&value, {sizeof(value)}, at::kByte)};
-  };
-
-  if (rank == 0) connect();
-  Tensors message = as_tensors(address);
-  gloo->broadcast(message)->wait();
-  if (rank != 0) connect();
-
-  bool all_connected = channel != nullptr;
-  message = as_tensors(all_connected);
-  c10d::AllreduceOptions options;
-  options.reduceOp = c10d::ReduceOp::MIN;
-  gloo->allreduce(message, options)->wait();
-  if (!all_connected) return gloo;
+  std::shared_ptr<Channel> channel = connect_ranks(*gloo);
+  if (!channel) return gloo;
   return c10::make_intrusive<Backend>(gloo, std::move(channel));
 }
 
