@@ -203,5 +203,19 @@ def clip_odd_gradients(rank, size):
         te.clip_grad_norm_(head.parameters(), 1.0)
 
 
+@pytest.mark.parametrize("max_norm", [0.1, 4.999, 5.0, 5.001, math.inf])
+@pytest.mark.parametrize("last", [4.0, math.inf, math.nan])
+def test_clipping_in_one_process(max_norm, last):
+    def clipped(clip):
+        model = nn.Sequential(nn.Linear(1, 1), te.DistributedFCSoftmax(1, 1))
+        model[1].weight = model[0].weight  # which counts once
+        model[0].weight.grad, model[1].bias.grad = torch.tensor([[3.0]]), torch.tensor([last])
+        return clip(model), model[0].weight.grad, model[1].bias.grad
+
+    actual = clipped(lambda model: te.clip_grad_norm_(model, max_norm))
+    expected = clipped(lambda model: nn.utils.clip_grad_norm_(model.parameters(), max_norm))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_clipping_without_gradients_or_classes():
     run_ranks(2, clip_odd_gradients)

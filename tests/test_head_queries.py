@@ -74,10 +74,31 @@ def test_one_process(device, dtype, options):
     expected = reference.logits(*layer, head.softcap, head.cosine_scale)
     assert logits.dtype == dtype
     assert relative_error(logits, expected) < TOLERANCE[dtype]
+    assert relative_error(head.logits(input[2].double()), expected[2]) < TOLERANCE[dtype]
+    batched = head.logits(input.view(3, 3, 64).transpose(0, 1).requires_grad_())
+    assert not batched.requires_grad
+    assert relative_error(batched.transpose(0, 1).flatten(0, 1), expected) < TOLERANCE[dtype]
     ids = torch.tensor([[29, 0]], device=device)
     assert torch.equal(head.embed(ids), F.embedding(ids, head.weight))
     with torch.autocast(device, torch.bfloat16):
         assert head.logits(input).dtype == (dtype if dtype == torch.float64 else torch.bfloat16)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_mistakes_on_one_process(transposed):
+    head = te.DistributedFCSoftmax(FEATURES, 9, max_rows=3)
+    if transposed:
+        head.weight = nn.Parameter(head.weight.T.contiguous().T)
+    for bad in -1, 9:
+        for ids in torch.tensor(bad), torch.tensor([[0, bad]], dtype=torch.int8):
+            with pytest.raises(IndexError, match=rf"embed: .*ids in \[0, 9\), but got {bad}"):
+                head.embed(ids)
+    with pytest.raises(RuntimeError, match="embed: expected ids to have an integer dtype"):
+        head.embed(torch.zeros(1))
+    with pytest.raises(RuntimeError, match=r"logits: .*\[\.\.\., 6\], but got \[3, 5\]"):
+        head.logits(torch.zeros(3, 5))
+    with pytest.raises(RuntimeError, match="logits: expected at most max_rows=3 rows, but got 4"):
+        head.logits(torch.zeros(2, 2, FEATURES))
 
 
 def make_mistakes(rank, size):

@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.jit import is_scripting
 
 from torch_ext._agreement import Layout, LayoutFields, agree, check_replicas, holds
 
@@ -12,8 +14,8 @@ def _pad_rows(tensor: Tensor, rows: int) -> Tensor:
 
 
 def _first_rows(tensor: Tensor, dim: int, count: int) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
-        if torch.compiler.is_compiling():
+    if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+        if is_compiling():
             # A slice's layout would depend on whether it is the whole, and fix the row count.
             return tensor.index_select(dim, torch.arange(count, device=tensor.device))
     return tensor.narrow(dim, 0, count)
@@ -35,8 +37,9 @@ def _local_logits(
     if cosine_scale is not None:
         wide = torch.promote_types(weight.dtype, torch.float32)
         lengths = torch.linalg.vector_norm(weight, 2, [1], dtype=wide).clamp_min(1e-12)
-        directions = F.normalize(rows.to(wide)).to(weight.dtype)
-        return F.linear(directions, weight).mul_(cosine_scale / lengths)
+        row_lengths = torch.linalg.vector_norm(rows, 2, [-1], True, dtype=wide).clamp_min(1e-12)
+        directions = (rows / row_lengths).to(weight.dtype)
+        return F.linear(directions, weight).mul_(lengths.reciprocal_().mul_(cosine_scale))
     scores = F.linear(rows, weight, bias)
     return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 
@@ -61,26 +64,47 @@ def logits(
         mistake = "expected input to have a floating-point dtype, but got another"
     else:
         count = input.numel() // features
-    product_bytes = F.linear(weight[:0], weight[:0]).element_size()
+    product_bytes = F.linear(weight[:0], weight[:0]).element_size() if layout.ranks > 1 else 0
     padded = agree("logits", layout, shard, count, 100 + product_bytes, mistake)
 
-    rows = input.detach().reshape(count, features).to(weight.dtype)
-    if layout.ranks > 1 and not layout.replicated_input:
+    rows = input.detach()
+    if rows.dtype != weight.dtype:
+        rows = rows.to(weight.dtype)
+    if layout.ranks == 1:
+        return _local_logits(rows, weight, bias, softcap, cosine_scale)
+
+    rows = rows.reshape(count, features)
+    if not layout.replicated_input:
         rows = torch.ops.torch_ext.all_gather(_pad_rows(rows, padded), layout.group)
-    elif layout.ranks > 1 and verify_replicas:
+    elif verify_replicas:
         check_replicas("logits", layout, rows, may_wait=True)
     scores = _local_logits(rows, weight, bias, softcap, cosine_scale)
-    if layout.ranks > 1:
-        if weight.size(0) < layout.shard_size:
-            scores = F.pad(scores, [0, layout.shard_size - weight.size(0)])
-        if layout.replicated_input:
-            scores = torch.ops.torch_ext.all_gather(scores, layout.group)
-        else:
-            scores = torch.ops.torch_ext._all_to_all(scores, layout.group)
-        blocks = _first_rows(scores.view(layout.ranks, padded, layout.shard_size), 1, count)
-        widths = [max(layout.classes - r * layout.shard_size, 0) for r in range(layout.ranks)]
-        scores = torch.cat([blocks[r, :, :width] for r, width in enumerate(widths)], 1)
+    if weight.size(0) < layout.shard_size:
+        scores = F.pad(scores, [0, layout.shard_size - weight.size(0)])
+    if layout.replicated_input:
+        scores = torch.ops.torch_ext.all_gather(scores, layout.group)
+    else:
+        scores = torch.ops.torch_ext._all_to_all(scores, layout.group)
+    blocks = _first_rows(scores.view(layout.ranks, padded, layout.shard_size), 1, count)
+    widths = [max(layout.classes - r * layout.shard_size, 0) for r in range(layout.ranks)]
+    scores = torch.cat([blocks[r, :, :width] for r, width in enumerate(widths)], 1)
     return scores.view(list(input.shape[:-1]) + [layout.classes])  # noqa: RUF005 (TorchScript)
+
+
+def _check_ids(ids: Tensor, classes: int) -> None:
+    valid = ids.clamp(0, classes - 1) == ids
+    message = f"embed: expected ids in [0, {classes})"
+    if not holds(valid, message, may_wait=False):
+        raise IndexError(f"{message}, but got {int(ids[~valid][0])}")
+
+
+def _look_up_and_check(ids: Tensor, weight: Tensor) -> Tensor:
+    """In eager code the lookup's own check will do, until it fails."""
+    try:
+        return torch.embedding(weight, ids)
+    except IndexError:
+        _check_ids(ids, weight.size(0))
+        raise
 
 
 def _local_vectors(ids: Tensor, weight: Tensor, start: int) -> Tensor:
@@ -102,17 +126,20 @@ def embed(ids: Tensor, weight: Tensor, shard: Tensor, fields: LayoutFields) -> T
     count = ids.numel()
     padded = agree("embed", layout, shard, count, mode, mistake)
 
-    rows = ids.flatten().long()
-    if layout.ranks > 1 and layout.replicated_input:
-        check_replicas("embed", layout, rows, may_wait=layout.max_rows is None)
-    elif layout.ranks > 1:
-        rows = torch.ops.torch_ext.all_gather(_pad_rows(rows, padded), layout.group)
-    valid = (rows >= 0) & (rows < layout.classes)
-    message = f"embed: expected ids in [0, {layout.classes})"
-    if not holds(valid, message, may_wait=False):
-        raise IndexError(f"{message}, but got {int(rows[~valid][0])}")
     if layout.ranks == 1:
-        return F.embedding(ids.long(), weight)
+        ids = ids.long()
+        if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+            if not is_compiling():
+                return _look_up_and_check(ids, weight)
+        _check_ids(ids, layout.classes)
+        return torch.embedding(weight, ids)
+
+    rows = ids.flatten().long()
+    if layout.replicated_input:
+        check_replicas("embed", layout, rows, may_wait=layout.max_rows is None)
+    else:
+        rows = torch.ops.torch_ext.all_gather(_pad_rows(rows, padded), layout.group)
+    _check_ids(rows, layout.classes)
 
     local = _local_vectors(rows, weight, layout.rank * layout.shard_size)
     fixed = local.detach()
@@ -130,5 +157,7 @@ def embed(ids: Tensor, weight: Tensor, shard: Tensor, fields: LayoutFields) -> T
 
 def whole(parameter: Tensor, shard: Tensor, layout: Layout) -> Tensor:
     agree("to_linear", layout, shard, 0, 300 + parameter.element_size(), "")
-    padded = _pad_rows(parameter.detach(), layout.shard_size)
-    return torch.ops.torch_ext.all_gather(padded, layout.group)[: layout.classes]
+    own = parameter.detach()
+    if len(own) < layout.shard_size:
+        own = _pad_rows(own, layout.shard_size)
+    return torch.ops.torch_ext.all_gather(own, layout.group)[: layout.classes]
