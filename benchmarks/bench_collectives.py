@@ -11,7 +11,6 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import time
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -20,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import torch_ext as te
-from benchmarks.timing import SAMPLE_SECONDS, Step, print_header, print_row
+from benchmarks.timing import Step, median_seconds, print_header, print_row
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
@@ -58,24 +57,8 @@ def launch(table: str, ranks: int, sizes: list[int]) -> None:
             raise RuntimeError("a rank failed")
 
 
-def median_microseconds(steps: dict[str, Step], rounds: int = 9) -> dict[str, float]:
-    """As timing.median_seconds, but all ranks make as many calls, and the slowest counts."""
-
-    def sample(step: Step, calls: int) -> float:
-        step()
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        seconds = torch.tensor((time.perf_counter() - start) / calls)
-        dist.all_reduce(seconds, dist.ReduceOp.MAX)
-        return seconds.item()
-
-    calls = {name: max(2, int(SAMPLE_SECONDS / sample(step, 1))) for name, step in steps.items()}
-    samples = [
-        {name: sample(step, calls[name]) for name, step in steps.items()} for _ in range(rounds)
-    ]
-    return {name: 1e6 * statistics.median(row[name] for row in samples) for name in steps}
+def median_microseconds(steps: dict[str, Step]) -> dict[str, float]:
+    return {name: 1e6 * time for name, time in median_seconds(steps, "cpu", rounds=9).items()}
 
 
 def torch_step(collective: str, whole: torch.Tensor, part: torch.Tensor, group) -> Step:
@@ -112,7 +95,7 @@ def compare_backends(sizes: list[int], gloo) -> None:
     peers = ["Gloo", "Open MPI"] if "OMPI_COMM_WORLD_RANK" in os.environ else ["Gloo"]
     print_header(
         f"torch.distributed's calls on {dist.get_world_size()} ranks, float32 (µs)",
-        ["collective", "size", "shm", *peers, *(f"{peer} / shm" for peer in peers)],
+        ["collective", "size", "shm", *peers, "speed-up"],
     )
     ratios = defaultdict(list)
     for collective, size, label, whole, part in cases(COLLECTIVES, sizes):
@@ -123,7 +106,7 @@ def compare_backends(sizes: list[int], gloo) -> None:
         if "Open MPI" in peers:
             steps["Open MPI"] = mpi_step(collective, whole, part)
         times = median_microseconds(steps)
-        print_row([collective, label, *times.values(), *(times[p] / times["shm"] for p in peers)])
+        print_row([collective, label, *times.values(), min(times[p] for p in peers) / times["shm"]])
         ratios["Gloo"].append(times["Gloo"] / times["shm"])
         if "Open MPI" in peers and size >= 4 * MIB:
             ratios["Open MPI from 4 MiB up"].append(times["Open MPI"] / times["shm"])
@@ -149,7 +132,7 @@ def function_steps(collective: str, whole: torch.Tensor, part: torch.Tensor, glo
 def compare_functions(sizes: list[int], gloo) -> None:
     print_header(
         f"te.distributed on {dist.get_world_size()} ranks, float32 (µs)",
-        ["collective", "size", "Gloo's own", "ours on Gloo", "ours on shm", "own / ours on Gloo"],
+        ["collective", "size", "Gloo's own", "ours on Gloo", "ours on shm", "speed-up on Gloo"],
     )
     for collective, _, label, whole, part in cases(COLLECTIVES[:3], sizes):
         times = median_microseconds(function_steps(collective, whole, part, gloo))

@@ -3,12 +3,13 @@
 import functools
 import importlib.util
 import sys
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 
 import torch_ext as te
+from benchmarks import stock
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import (
     Step,
@@ -18,12 +19,11 @@ from benchmarks.timing import (
     repeat,
     seconds_per_call,
 )
-from tests.reference import fc_softmax as reference
 
 LOSSES = {
     "plain": {},
     "peaked": {},  # plain, on a trained layer
-    "arcface": {"cosine_scale": 64.0, "arc_margin": 0.5},
+    "arcface": stock.ARCFACE,
 }
 # The tensors' dtype, and autocast's.
 PRECISIONS = {
@@ -86,19 +86,6 @@ def make_tensors(case: Case, device: str) -> tuple[torch.Tensor, ...]:
     return input.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_(), target
 
 
-def chunked_peers(case: Case) -> dict:
-    if case.loss == "arcface" or not hasattr(F, "linear_cross_entropy"):
-        return {}
-    options = torch.nn.LinearCrossEntropyOptions
-    return {
-        f"chunked by {size}": functools.partial(
-            F.linear_cross_entropy, options=options(batch_chunk_size=size, chunking_method=None)
-        )
-        for size in (32, 64, 128, 256, 512, 1024, 4096)
-        if case.rows // 64 < size < 2 * case.rows
-    }
-
-
 def gpu_library_peers(case: Case, device: str) -> dict:
     """Those that are installed. None of them has a margin."""
     peers = {}
@@ -118,7 +105,7 @@ def gpu_library_peers(case: Case, device: str) -> dict:
     return peers
 
 
-def make_steps(case: Case, device: str) -> dict[str, Step]:
+def make_steps(case: Case, workspaces: list[int], device: str) -> dict[str, Step]:
     input, weight, target = make_tensors(case, device)
     options = LOSSES[case.loss]
     autocast = PRECISIONS[case.precision][1]
@@ -129,16 +116,20 @@ def make_steps(case: Case, device: str) -> dict[str, Step]:
         return torch.autograd.grad(loss, (input, weight))
 
     torch.compiler.reset()
-    eager = functools.partial(reference.fc_softmax_loss, **options)
+    eager = stock.loss(**options)
     functions = {
-        "ours": functools.partial(te.fc_softmax_loss, **options, workspace_mib=case.workspace_mib),
+        **{
+            f"ours {mib}": functools.partial(te.fc_softmax_loss, **options, workspace_mib=mib)
+            for mib in workspaces
+        },
         "eager": eager,
         "compiled": torch.compile(eager, dynamic=False),
         **gpu_library_peers(case, device),
     }
     steps = {name: functools.partial(step, function) for name, function in functions.items()}
-    chunked = {name: functools.partial(step, peer) for name, peer in chunked_peers(case).items()}
-    if chunked:
+    sizes = [s for s in (32, 64, 128, 256, 512, 1024, 4096) if case.rows // 64 < s < 2 * case.rows]
+    peers = stock.chunked_losses(sizes, **options)
+    if chunked := {name: functools.partial(step, peer) for name, peer in peers.items()}:
         calls = 20 if case.rows * case.classes < 1e6 else 1
         best = min(
             chunked,
@@ -165,28 +156,27 @@ def make_floor(case: Case, device: str) -> tuple[Step, float]:
     return lambda: [torch.mm(a, b.T, out=out) for _ in range(repeats)], count / repeats
 
 
-def measure(case: Case, device: str) -> list[object]:
-    steps = make_steps(case, device)
+def measure(case: Case, workspaces: list[int], device: str) -> None:
+    steps = make_steps(case, workspaces, device)
     floor_step, floor_count = make_floor(case, device)
     seconds = median_seconds(
         {**steps, "floor": floor_step}, device, rounds=9 if device == "cuda" else 3
     )
-    ours, floor = seconds.pop("ours"), seconds.pop("floor") * floor_count
+    floor = seconds.pop("floor") * floor_count
+    own_seconds = {mib: seconds.pop(f"ours {mib}") for mib in workspaces}
     fastest = min(seconds, key=seconds.__getitem__)
-    gradients = sum(grad.nbytes for grad in steps["ours"]())
-    memory = [
-        max(peak_bytes(steps[name], device) - gradients, 0) >> 20 for name in ("ours", fastest)
-    ]
-    return [
-        f"{case.rows}, {case.features}, {case.classes:,}",
-        f"{case.loss}, {case.precision}"
-        + (f", {case.workspace_mib} MiB" if case.workspace_mib != 2048 else ""),
-        ours * 1e3,
-        ", ".join(f"{name} {time / ours:.2f}" for name, time in seconds.items()),
-        seconds[fastest] / ours,
-        ours / floor,
-        *memory,
-    ]
+    gradients = (case.rows + case.classes) * case.features * PRECISIONS[case.precision][0].itemsize
+
+    def mebibytes(name: str) -> int:
+        return max(peak_bytes(steps[name], device) - gradients, 0) >> 20
+
+    peer_memory = mebibytes(fastest)
+    for mib, ours in own_seconds.items():
+        shape = f"{case.rows}, {case.features}, {case.classes:,}"
+        kind = f"{case.loss}, {case.precision}" + (f", {mib} MiB" if mib != 2048 else "")
+        peers = ", ".join(f"{name} {time / ours:.2f}" for name, time in seconds.items())
+        ratios = seconds[fastest] / ours, ours / floor
+        print_row([shape, kind, ours * 1e3, peers, *ratios, mebibytes(f"ours {mib}"), peer_memory])
 
 
 def run_cases(cases: list[Case], device: str) -> None:
@@ -194,8 +184,11 @@ def run_cases(cases: list[Case], device: str) -> None:
         "FC-softmax, forward and backward. Memory is beyond inputs and gradients.",
         ["N, D, C", "case", "ms", "peers / ours", "speed-up", "ours / floor", "MiB", "peer's MiB"],
     )
+    workspaces = defaultdict(list)  # cases that differ only in these share their peers' runs
     for case in cases:
-        print_row(measure(case, device))
+        workspaces[replace(case, workspace_mib=0)].append(case.workspace_mib)
+    for case, sizes in workspaces.items():
+        measure(case, sizes, device)
 
 
 def run(device: str, quick: bool) -> None:

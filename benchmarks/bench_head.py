@@ -12,11 +12,10 @@ import torch.nn.functional as F
 
 import torch_ext as te
 from benchmarks.memory import peak_bytes
+from benchmarks.stock import ARCFACE, draw_classes, sampled_arcface
 from benchmarks.timing import Step, median_seconds, print_header, print_row
 from tests.ranks import run_ranks
-from tests.reference import fc_softmax as reference
 
-ARCFACE = {"cosine_scale": 64.0, "arc_margin": 0.5}
 # Rows, features, classes, and the sample rate or k.
 SAMPLING_CASES = [(512, 512, 1_000_000, 0.1), (333, 128, 300_007, 0.3)]
 TOPK_CASES = [
@@ -45,11 +44,6 @@ def compare(steps: dict[str, Step], device: str) -> list[object]:
     ]
 
 
-def sampled_loss(input, weight, target, sample):
-    columns = torch.searchsorted(sample, target)
-    return reference.fc_softmax_loss(input, weight.index_select(0, sample), columns, **ARCFACE)
-
-
 def time_sampling(device: str, quick: bool) -> None:
     print_header(
         "ArcFace with sample_rate, forward and backward. Memory includes the dense gradient.",
@@ -66,15 +60,13 @@ def sampling_steps(rows, features, classes, rate, device) -> dict[str, Step]:
     target = torch.randint(classes, (rows,), device=device)
 
     def partial_fc(loss_function):
-        scores = torch.rand(classes, device=device).index_fill_(0, target, 2)
-        sample = scores.topk(round(rate * classes), sorted=False).indices.sort().values
-        loss = loss_function(input, head.weight, target, sample)
+        loss = loss_function(input, head.weight, target, draw_classes(target, classes, rate))
         return torch.autograd.grad(loss, (input, head.weight))
 
     return {
         "ours": lambda: torch.autograd.grad(head(input, target), (input, head.weight)),
-        "eager": functools.partial(partial_fc, sampled_loss),
-        "compiled": functools.partial(partial_fc, torch.compile(sampled_loss, dynamic=False)),
+        "eager": functools.partial(partial_fc, sampled_arcface),
+        "compiled": functools.partial(partial_fc, torch.compile(sampled_arcface, dynamic=False)),
     }
 
 

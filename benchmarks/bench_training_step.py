@@ -102,7 +102,8 @@ def measure(rank: int, size: int, batches: list[int]) -> None:
             "ours": make_step(ours, head, None, batch, losses["ours"]),
         }
         seconds = median_seconds(steps, "cpu")
-        gap = max(abs(a / b - 1) for a, b in zip(*losses.values(), strict=True))
+        # The faster job may have made more steps.
+        gap = max(abs(a / b - 1) for a, b in zip(*losses.values(), strict=False))
         if rank == 0:
             ours_ms, stock_ms = 1e3 * seconds["ours"], 1e3 * seconds["stock"]
             print_row([batch, ours_ms, stock_ms, stock_ms / ours_ms, gap])

@@ -34,7 +34,7 @@ def steps_of(case: Case) -> dict[str, Step]:
     functions |= {f"eager {index}": function for index, function in enumerate(case.eager)}
     steps = {name: training_step(function, inputs, grads) for name, function in functions.items()}
 
-    source = torch.rand(case.traffic // 8, device=inputs[0].device)
+    source = torch.ones(case.traffic // 8, device=inputs[0].device)
     target = torch.empty_like(source)
     return steps | {"copy": lambda: target.copy_(source)}
 

@@ -40,7 +40,7 @@ def loss_of_logits(
     counts = target >= 0
     if class_weight is not None:
         counts = counts * class_weight[target.clamp_min(0)]
-    extra = z_loss * counts * logits.logsumexp(1).square()
+    extra = logits.logsumexp(1).square() * counts * z_loss
     reduction = options.get("reduction", "mean")
     if reduction == "none":
         return loss + extra

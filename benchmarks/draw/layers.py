@@ -191,14 +191,18 @@ def clip_grad_norm(dice: Dice) -> Draw:
     model.append(te.DistributedFCSoftmax(16, dice.size(1, most * count / 16)))
     for parameter in model.to(dice.device, dice.dtype).parameters():
         parameter.grad = dice.tensor(*parameter.shape, spread=1e-3)
-    limit = 6e4  # the gradients are scaled by 1, so every call finds the same
+    # Every call has to find the same norm. A negative limit scales the gradients, but by -1.
+    clips = dice.chance(0.5)
+    limit = -1.0 if clips else 6e4
 
     def peer(foreach):
         return nn.utils.clip_grad_norm_(model.parameters(), limit, norm_type, foreach=foreach)
 
+    for _ in range(3):
+        peer(True)
     elements = sum(parameter.numel() for parameter in model.parameters())
     return Draw(
-        f"clip_grad_norm_ {norm_type:g} of {elements} in {count} layers",
+        f"clip_grad_norm_ {norm_type:g} of {elements} in {count} layers" + " clips" * clips,
         [],
         lambda: te.clip_grad_norm_(model, limit, norm_type),
         {"eager": lambda: peer(True), "one by one": lambda: peer(False)},

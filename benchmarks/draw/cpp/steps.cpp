@@ -80,7 +80,7 @@ Tensor stock_loss(const Tensor& logits, const Tensor& target,
   if (options.z_loss == 0) return loss;
   Tensor counts = target >= 0;
   if (options.class_weight) counts = counts * options.class_weight->take(target.clamp_min(0));
-  const Tensor extra = options.z_loss * counts * logits.logsumexp(1).square();
+  const Tensor extra = logits.logsumexp(1).square() * counts * options.z_loss;
   return loss + (mean ? extra.sum() / counts.sum() : sum ? extra.sum() : extra);
 }
 
