@@ -164,10 +164,14 @@ def make_case(sizes, kind, reduce, dtype, device):
     index = torch.randint(slots, (outer, positions, 1) if "rows" in kind else shape, device=device)
     if "skewed" in kind:
         index = index.where(torch.rand(index.shape, device=device) < 0.2, slots // 2)
+    if "negative" in kind:
+        index = index.where(torch.rand(index.shape, device=device) < 0.9, index - slots)
     input, grad = (exact_values((outer, slots, inner), dtype, device) for _ in "ab")
     src = exact_values(shape, dtype, device)
     if reduce == "prod":
         src = exact_factors(shape, dtype, device, rate=4 / positions)
+    if "transposed" in kind:
+        input, src, grad = (x.mT.contiguous().mT for x in (input, src, grad))
     return input, 1, index.expand(shape), src, grad
 
 
@@ -175,22 +179,33 @@ def make_case(sizes, kind, reduce, dtype, device):
 # dividing the work.
 PATHS = {
     "short lines": ((700, 3, 2, 1), "elements"),
-    "long lines": ((3, 300, 1100, 1), "skewed elements"),
+    "long lines": ((3, 300, 1100, 1), "skewed negative elements"),
     "one line": ((1, 13001, 5003, 1), "elements"),
     "one skewed line": ((1, 50, 5003, 1), "skewed elements"),
-    "columns": ((2, 5, 7, 603), "elements"),
+    "sparse lines": ((3, 400, 41, 1), "negative elements"),
+    "columns": ((2, 5, 7, 603), "negative elements"),
+    "sparse columns": ((2, 90, 9, 11), "skewed elements"),
+    "transposed columns": ((1, 140, 30, 19), "transposed elements"),
+    "sparse rows": ((2, 50, 11, 35), "skewed negative rows"),
     "skewed columns": ((1, 9, 2100, 3), "skewed elements"),
     "rows": ((2, 300, 260, 20), "rows"),
-    "wide rows": ((1, 5, 9, 1030), "rows"),
+    "wide rows": ((1, 5, 9, 2060), "rows"),
     "skewed rows": ((1, 6, 1300, 9), "skewed rows"),
     "skewed rows of whole groups": ((1, 6, 1300, 8), "skewed rows"),
 }
 LARGE_PATHS = {
     "parts of a line": ((1, 100, 70_003, 1), "skewed elements"),
-    "a line beyond the cache": ((1, 270_000, 20_003, 1), "skewed elements"),
+    "a line beyond the cache": ((1, 530_000, 40_003, 1), "skewed negative elements"),
     "tiles of lines": ((151, 200, 250, 1), "elements"),
     "tiles of columns": ((1, 4100, 300, 65), "elements"),
     "parts of columns": ((2, 10, 3000, 11), "elements"),
+    "tiles of sparse columns": ((1, 400, 30, 203), "elements"),
+    "tiles of transposed columns": ((1, 300, 500, 161), "transposed elements"),
+    "parts of rows": ((1, 20, 3000, 33), "negative rows"),
+    "narrow rows": ((2, 900, 4000, 5), "negative rows"),
+    "mostly unnamed rows": ((2, 1000, 300, 70), "rows"),
+    "transposed rows": ((1, 900, 3000, 16), "transposed rows"),
+    "many wide rows": ((1, 8, 20, 2060), "rows"),
     "shared rows": ((2, 900, 3000, 16), "skewed rows"),
 }
 
@@ -204,10 +219,49 @@ def test_every_division_of_the_work(device, path, reduce):
         (torch.float32, True, False),
         (torch.float16, False, False),
         (torch.float64 if path in PATHS else torch.bfloat16, True, True),
-        *([(torch.int32, False, False)] if path in PATHS else []),
+        (torch.int32 if path in PATHS else torch.int16, False, False),
     ]:
         case = make_case(*(PATHS | LARGE_PATHS)[path], reduce, dtype, device)
         check(*case, reduce, include_self, ordered=ordered)
+
+
+@pytest.mark.parametrize("reduce", [None, "sum", "max"])
+@pytest.mark.parametrize("wanted", [(True, False), (False, True)])
+@pytest.mark.parametrize(
+    "path", ["sparse lines", "tiles of sparse columns", "tiles of columns", "mostly unnamed rows"]
+)
+def test_one_gradient_alone(device, path, wanted, reduce):
+    case = make_case(*(PATHS | LARGE_PATHS)[path], reduce, torch.float32, device)
+    check(*case, reduce, False, ordered=False, wanted=wanted)
+
+
+@pytest.mark.parametrize("reduce", [None, "mean", "max"])
+@pytest.mark.parametrize("shape", [(7, 50, 203), (40, 30, 5, 21), (2, 70, 50, 41)])
+def test_large_tensors_whose_dimensions_do_not_merge(device, shape, reduce):
+    wider = (*shape[:-1], shape[-1] + 3)
+    input, src, grad = (exact_values(wider, torch.float32, device)[..., 3:] for _ in "abc")
+    index = torch.randint(shape[0], wider, device=device)[..., 3:]
+    check(input, 0, index, src, grad, reduce, False, ordered=False)
+
+
+@pytest.mark.parametrize("reduce", [None, "mean", "max"])
+@pytest.mark.parametrize(
+    ("sizes", "kind"),
+    [((1, 20, 40, 1), "elements"), ((1, 2, 4, 13), "elements"), ((1, 3, 3, 13), "rows")],
+)
+def test_results_beyond_the_cache(sizes, kind, reduce):
+    """These are written past the cache. A small case, repeated, saves a large reference."""
+    input, dim, index, src, grad = make_case(sizes, kind, reduce, torch.float64, "cpu")
+    expected = run(reference.scatter, input, dim, index, src, grad, reduce)
+    width = 1 if sizes[-1] == 1 else 23
+    outers = (24 << 20) // (src.nbytes * width) + 1
+
+    def repeat(x):
+        return x.repeat(outers, 1, width)
+
+    index = index[:, :, :1].expand(outers, -1, 13 * width) if kind == "rows" else repeat(index)
+    results = run(te.scatter, repeat(input), dim, index, repeat(src), repeat(grad), reduce)
+    assert all(map(torch.equal, results, map(repeat, expected)))
 
 
 @needs_gpu
@@ -220,7 +274,7 @@ def test_more_slots_than_the_cuda_cache_holds(sizes, reduce):
     )
 
 
-@pytest.mark.parametrize("case", [*LARGE_PATHS.values(), ((1, 4_200_000, 50_003, 1), "skewed")])
+@pytest.mark.parametrize("case", [*LARGE_PATHS.values(), ((1, 9000, 9000, 33), "elements")])
 @pytest.mark.parametrize("reduce", [None, "mean", "prod"])
 def test_results_are_reproducible_on_any_number_of_threads(device, case, reduce):
     input, dim, index, src, grad = make_case(*case, "sum", torch.float32, device)
@@ -279,6 +333,9 @@ def test_integers_keep_all_their_bits(device):
     assert te.scatter(input, 0, index, src, "sum").tolist() == [2**62 + 3, -7]
     assert te.scatter(input, 0, index, src, "mean").tolist() == [(2**62 + 3) // 3, -4]
     assert te.scatter(input, 0, index, src, "max").tolist() == [2**62 + 1, 1]
+    narrow = torch.tensor([100, 100, -100], dtype=torch.int8, device=device)
+    assert te.scatter(narrow[1:], 0, index, narrow, "sum").tolist() == [44, 56]
+    assert te.scatter(narrow[1:], 0, index, narrow, "mean").tolist() == [100, -100]
     flags = torch.ones(256, dtype=torch.bool, device=device)
     output = te.scatter(~flags[:2], 0, index[:1].expand(256), flags, "sum")
     assert output.view(torch.uint8).tolist() == [1, 0]

@@ -82,6 +82,15 @@ def test_an_index_out_of_range(reduce, width, value, dtype):
             te.scatter(torch.zeros(5, width), 0, index, torch.ones(index.shape), reduce)
 
 
+@pytest.mark.parametrize("reduce", [None, "sum"])
+@pytest.mark.parametrize("path", LARGE_PATHS)
+def test_an_index_out_of_range_among_many(path, reduce):
+    input, dim, index, src, _ = make_case(*LARGE_PATHS[path], reduce, torch.float32, "cpu")
+    index[-1, -2, -1] = slots = input.shape[dim]
+    with pytest.raises(RuntimeError, match=f"device-side assert|index holds {slots}"):
+        te.scatter(input, dim, index, src, reduce)
+
+
 @pytest.mark.parametrize("path", LARGE_PATHS)
 def test_memory_grows_with_the_inputs(path):
     input, dim, index, src, grad = make_case(*LARGE_PATHS[path], "max", torch.float32, "cpu")

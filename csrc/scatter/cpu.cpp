@@ -1,4 +1,4 @@
-#include "scatter/cpu_rows.h"
+#include "scatter/cpu_sorted_rows.h"
 #include "scatter/cpu_tiles.h"
 
 namespace torch_ext {
@@ -7,28 +7,72 @@ using namespace scattering;
 
 namespace {
 
-bool goes_by_rows(const Problem& problem) {
-  return problem.moves_rows() && problem.inners >= kNarrowestRow;
+// An expanded index can go by rows or by tiles. Rows cost something for each call, row and slot.
+
+// `rows` is the tensor that would be read out of order.
+bool has_rows(const Problem& problem, const View& rows, int64_t narrowest) {
+  return problem.moves_rows() && problem.inners >= narrowest && rows.inner_stride <= 1;
+}
+
+// Against tiles that pass over all slots anyway.
+bool beats_dense_tiles(const Problem& problem) {
+  return problem.inners >= 32 || problem.slots <= problem.positions;
+}
+
+// Against tiles that can leave alone the slots that no item names.
+bool beats_sparse_tiles(const Problem& problem, int64_t items_per_slot = 8) {
+  return all_items(problem).size() >= 4 * kGrain &&
+         problem.positions * problem.inners >= items_per_slot * problem.slots;
+}
+
+bool forward_goes_by_rows(const Problem& problem) {
+  const Mode mode = problem.mode;
+  if (!has_rows(problem, problem.src, mode == Mode::Replace ? 4 : 8)) return false;
+  if (mode == Mode::Replace) return beats_sparse_tiles(problem);
+  if (mode == Mode::Mean) return beats_dense_tiles(problem);
+  // Sorting gains nothing where all slots stay in cache.
+  if (problem.slots * problem.inners <= kCachedSlots && problem.positions >= 16 * problem.slots) {
+    return false;
+  }
+  // Tiles need an array over all slots to merge in a wider dtype.
+  const bool widens = merged_dtype(mode, problem.output.dtype) != problem.output.dtype;
+  return beats_sparse_tiles(problem, widens && problem.inners >= 32 ? 2 : 8);
+}
+
+bool backward_goes_by_rows(const Problem& problem, const View& grad) {
+  if (only_moves_gradients(problem.mode)) {
+    return has_rows(problem, grad, 4) && beats_sparse_tiles(problem);
+  }
+  const View& rows = gradient_needs_values(problem.mode) ? problem.src : grad;
+  return has_rows(problem, rows, 8) && beats_dense_tiles(problem);
 }
 
 }  // namespace
 
 template <>
 void cpu_kernel<kIsa>(const Forward& args) {
-  dispatch_computed<true>(args.problem.output.dtype, [&]<class A>(A) {
-    if (goes_by_rows(args.problem)) return forward_rows<A>(args);
-    for_each_tile<A>(args.problem, args.allocate, forward_tile<A>);
-  });
+  Problem problem = args.problem;
+  if (!forward_goes_by_rows(problem)) return forward_tiles(problem, args.allocate);
+  copy_ahead(problem, problem.slots > 2 * problem.positions, problem.input, problem.output);
+  if (problem.mode == Mode::Replace) return replace_rows(problem, args.allocate);
+  dispatch_computed<true>(problem.output.dtype,
+                          [&]<class A>(A) { forward_sorted_rows<A>(problem, args.allocate); });
 }
 
 template <>
 void cpu_kernel<kIsa>(const Backward& args) {
+  if (!backward_goes_by_rows(args.problem, args.gradients.output)) {
+    return backward_tiles(args.problem, args.gradients, args.allocate);
+  }
   dispatch_computed<false>(args.gradients.output.dtype, [&]<class A>(A) {
-    if (goes_by_rows(args.problem)) return backward_rows<A>(args);
-    for_each_tile<A>(args.problem, args.allocate, [&](const Tile& tile, TileMemory<A>& memory) {
-      backward_tile(tile, args.gradients, memory);
-    });
+    gradient_needs_values(args.problem.mode) ? backward_sorted_rows<A>(args)
+                                             : backward_rows<A>(args);
   });
+}
+
+template <>
+void cpu_kernel<kIsa>(const Packing& args) {
+  pack(args.from, args.sizes, args.strides, args.dtype, args.to);
 }
 
 }  // namespace torch_ext

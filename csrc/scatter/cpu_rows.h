@@ -1,28 +1,24 @@
-// An index that is expanded along the inner dimension moves whole rows. They are sorted by slot, so
-// that each row of a result is computed in cache and written once. Threads take ranges of slots,
-// and share the crowded ones.
+// An index that is expanded along the inner dimension moves whole rows. Here are the cases that
+// treat all elements of a row alike: a replace, and the gradients of a sum and a mean.
 #pragma once
 
-#include <numeric>
-#include <vector>
-
-#include "scatter/cpu_runs.h"
+#include "scatter/cpu_items.h"
 
 namespace torch_ext::scattering {
 namespace {
 
-// Narrower rows are not worth sorting.
-constexpr int64_t kNarrowestRow = 8;
-
 // How many rows ahead of their use rows are fetched, and how much of each.
-constexpr int64_t kRowsAhead = 8;
+constexpr int64_t kRowsAhead = 16;
 constexpr int64_t kBytesAhead = 512;
 
 // Finds, for each row of src, the row of output that it goes to, counted through all outers.
 void locate_rows(const Problem& problem, int64_t* targets) {
   const Chunks chunks({0, 0, 0, problem.outers, problem.positions, 1});
-  chunks.for_each([&](const Box& items, int64_t at) {
-    read_index(problem, items, targets + at, [](int64_t, uint64_t slot) { return slot; });
+  chunks.in_parallel([&](const Box& items) {
+    Buffer<int64_t> buffer;
+    int64_t at = items.outer * problem.positions + items.middle;
+    locate(read(problem.index, items, buffer), items.size(), problem.slots, targets + at,
+           [](int64_t, uint64_t slot) { return slot; });
     for (int64_t outer = items.outer; outer < items.outer + items.outers; ++outer) {
       for (int64_t k = 0; k < items.middles; ++k) targets[at++] += outer * problem.slots;
     }
@@ -55,251 +51,39 @@ TE_HOST_DEVICE RowPart at_middle(RowPart run, int64_t middle) {
   return run;
 }
 
-template <class A>
 TE_HOST_DEVICE void prefetch_run(const View& view, const RowPart& run) {
-  dispatch_stored<A>(view.dtype, [&]<class T>(T) {
-    prefetch(static_cast<const T*>(view.data) + view.offset(run.outer, run.middle, run.inner),
-             std::min<int64_t>(run.inners * sizeof(T), kBytesAhead));
-  });
+  prefetch(address(view, run), std::min(run.inners * element_bytes(view), kBytesAhead));
 }
 
-// A run of a row of slots, and the positions of the rows of src that go there, in order.
-struct Segment {
-  RowPart slots;
-  const Count* begin;
-  const Count* end;
+// Between tensors of one dtype.
+TE_HOST_DEVICE void copy_run(const View& view, const RowPart& from, const View& result,
+                             const RowPart& to, bool streams = false) {
+  if (view.inner_stride != 1) return copy_box(from_corner(view, from), from_corner(result, to), to);
+  if (view.data == result.data) return;
+  store_bytes(address(view, from), to.inners * element_bytes(view), address(result, to), streams);
+}
 
-  int64_t length() const { return end - begin; }
+// Calls body(row, run) for all rows of a tensor with `middles` rows to an outer, on several
+// threads.
+template <class Body>
+void for_all_rows(const Problem& problem, int64_t middles, const Body& body) {
+  parallel(problem.outers * middles, ceil_div(4 * kGrain, problem.inners),
+           [&](int64_t begin, int64_t end) { for_rows(problem, middles, begin, end, body); });
+}
 
-  // A long segment is always cut into the same pieces, whether or not threads share it.
-  static constexpr int64_t kPiece = 512;
-  int64_t pieces() const { return ceil_div(length(), kPiece); }
-  Segment piece(int64_t number) const {
-    return {slots, begin + number * kPiece, begin + std::min(length(), (number + 1) * kPiece)};
-  }
-
-  // Calls body(the run's values in src, its box) for each row.
-  template <class A, class Body>
-  TE_HOST_DEVICE void for_sources(const View& src, const Body& body) const {
-    Buffer<A> buffer;
-    for (const Count* position = begin; position < end; ++position) {
-      prefetch_run<A>(src, at_middle(slots, position[kRowsAhead]));
-      const RowPart run = at_middle(slots, *position);
-      body(read(src, run, buffer), run);
-    }
-  }
-};
-
-class SortedRows {
+// Where each row of src goes, and a Count for each row of output.
+class RowTargets {
  public:
-  SortedRows(const Problem& problem, Allocate allocate)
-      : problem_(problem),
-        rows_(problem.outers * problem.slots),
-        sources_(problem.outers * problem.positions),
-        start_memory_(allocate, rows_ + 2),
-        position_memory_(allocate, sources_ + kRowsAhead),
-        starts_(start_memory_.get()),
-        positions_(position_memory_.get()) {
-    Scratch<int64_t> target_memory(allocate, sources_);
-    int64_t* targets = target_memory.get();
+  RowTargets(const Problem& problem, Allocate allocate, bool counted)
+      : target_memory_(allocate, problem.outers * problem.positions + kRowsAhead),
+        count_memory_(allocate, problem.outers * problem.slots + kRowsAhead),
+        targets(target_memory_.get()),
+        counts(counted ? count_memory_.get() : nullptr) {
+    const int64_t sources = problem.outers * problem.positions;
     locate_rows(problem, targets);
-
-    // A counting sort. Filling moves each row's start, stored one place late, to the next row's.
-    int64_t* starts = starts_;
-    std::fill_n(starts, rows_ + 2, 0);
-    for (const int64_t* target = targets; target < targets + sources_; ++target) {
-      ++starts[*target + 2];
-    }
-    std::partial_sum(starts, starts + rows_ + 2, starts);
-    const Count positions = problem.positions;
-    for (int64_t outer = 0; outer < problem.outers; ++outer) {
-      for (Count position = 0; position < positions; ++position) {
-        positions_[starts[*targets++ + 1]++] = position;
-      }
-    }
-    std::fill_n(positions_ + sources_, kRowsAhead, 0);
-  }
-
-  template <class Body>
-  void for_each_segment(const Body& body) const {
-    const int64_t work = rows_ + sources_;
-    const int64_t crowd = std::max(work / (8 * at::get_num_threads()), 4 * Segment::kPiece);
-    const auto visit = [&](int64_t begin, int64_t end) {
-      for_rows(problem_, problem_.slots, begin, end, [&](int64_t row, const RowPart& run) {
-        body(Segment{run, positions_ + starts_[row], positions_ + starts_[row + 1]});
-      });
-    };
-    // The rows between crowded ones are split into equal amounts of work.
-    const auto share = [&](int64_t begin, int64_t end) {
-      const int64_t first = begin + starts_[begin];
-      parallel(end + starts_[end] - first, ceil_div(2 * kGrain, problem_.inners),
-               [&](int64_t from, int64_t to) { visit(row_at(first + from), row_at(first + to)); });
-    };
-    int64_t begin = 0;
-    for (int64_t source = 0; source < sources_; source += crowd) {
-      const int64_t row = std::upper_bound(starts_, starts_ + rows_, source) - starts_ - 1;
-      if (row < begin || starts_[row + 1] - starts_[row] < crowd) continue;
-      share(begin, row);
-      visit(row, row + 1);
-      begin = row + 1;
-    }
-    share(begin, rows_);
-  }
-
- private:
-  // The first row that has at least `work` rows and sources before it.
-  int64_t row_at(int64_t work) const {
-    const auto is_early = [&](const int64_t& start) { return start + (&start - starts_) < work; };
-    return std::partition_point(starts_, starts_ + rows_, is_early) - starts_;
-  }
-
-  const Problem& problem_;
-  int64_t rows_, sources_;
-  Scratch<int64_t> start_memory_;
-  Scratch<Count> position_memory_;
-  int64_t* starts_;
-  Count* positions_;
-};
-
-template <class S>
-__attribute__((noinline)) void fold_pieces(Mode mode, const Segment& segment, S* tally,
-                                           c10::function_ref<void(const Segment&, S*)> fold_piece) {
-  const int64_t width = segment.slots.inners;
-  std::vector<S> partials(segment.pieces() * width);
-  parallel(segment.pieces(), 1, [&](int64_t begin, int64_t end) {
-    Buffer<S> partial;
-    for (int64_t piece = begin; piece < end; ++piece) {
-      std::fill_n(partial.data(), width, identity<S>(mode));
-      fold_piece(segment.piece(piece), partial.data());
-      std::copy_n(partial.data(), width, &partials[piece * width]);
-    }
-  });
-  for (int64_t piece = 0; piece < segment.pieces(); ++piece) {
-    merge_run(mode, tally, &partials[piece * width], width);
-  }
-}
-
-// Merges term(value, k) into tally[k], for each of the segment's rows.
-template <class A, Mode kMode, class S, class Term>
-TE_HOST_DEVICE void fold_segment(const View& src, const Segment& segment, S* tally,
-                                 const Term& term) {
-  const auto fold_piece = [&](const Segment& piece, S* __restrict into) {
-    const int64_t width = piece.slots.inners;
-    piece.for_sources<A>(src, [&](const A* values, const RowPart&) {
-#pragma GCC ivdep
-      for (int64_t k = 0; k < width; ++k) into[k] = merge<S>(kMode, into[k], term(values[k], k));
-    });
-  };
-  if (segment.length() <= Segment::kPiece) return fold_piece(segment, tally);
-  fold_pieces<S>(kMode, segment, tally, fold_piece);
-}
-
-template <class A>
-TE_HOST_DEVICE void forward_segment(const Problem& problem, const Segment& segment) {
-  Buffer<A> buffer, input_buffer;
-  const RowPart& slots = segment.slots;
-  const Count count = segment.length();
-  if (count == 0) return write(problem.output, slots, read(problem.input, slots, buffer));
-  if (problem.mode == Mode::Replace) {
-    prefetch_run<A>(problem.src, at_middle(slots, segment.end[kRowsAhead - 1]));
-    return write(problem.output, slots,
-                 read(problem.src, at_middle(slots, segment.end[-1]), buffer));
-  }
-
-  A* values = destination(problem.output, slots, buffer);
-  if (problem.include_self) {
-    convert(read(problem.input, slots, input_buffer), slots.inners, values);
-  } else {
-    std::fill_n(values, slots.inners, identity<A>(problem.mode));
-  }
-  specialise_merge(problem.mode, [&](auto mode) {
-    fold_segment<A, mode.value>(problem.src, segment, values,
-                                [](A value, int64_t) { return value; });
-  });
-  if (problem.mode == Mode::Mean) {
-    const Count terms = count + (problem.include_self ? 1 : 0);
-    for (int64_t k = 0; k < slots.inners; ++k) values[k] = mean(values[k], terms);
-  }
-  write(problem.output, slots, values);
-}
-
-template <class A>
-void forward_rows(const Forward& args) {
-  SortedRows(args.problem, args.allocate).for_each_segment([&](const Segment& segment) {
-    forward_segment<A>(args.problem, segment);
-  });
-}
-
-// For a product, max or min.
-template <class A>
-void backward_segment(const Problem& problem, const Gradients& gradients, const Segment& segment) {
-  Buffer<A> output_buffer, shares;
-  Buffer<Count> counts;
-  const RowPart& slots = segment.slots;
-  const A* output = is_extreme(problem.mode) ? read(problem.output, slots, output_buffer) : nullptr;
-  start_tally(problem, slots, output, shares.data(), counts.data());
-  if (problem.mode == Mode::Prod) {
-    fold_segment<A, Mode::Sum>(problem.src, segment, counts.data(), [](A value, int64_t) {
-      return is_counted<A>(Mode::Prod, value, 0);
-    });
-    fold_segment<A, Mode::Prod>(problem.src, segment, shares.data(),
-                                [](A value, int64_t) { return factor(value); });
-  } else {
-    fold_segment<A, Mode::Sum>(problem.src, segment, counts.data(), [output](A value, int64_t k) {
-      return is_counted(Mode::Max, value, output[k]);
-    });
-  }
-  share_slots(problem, gradients, slots, output, shares.data(), counts.data());
-
-  if (gradients.src.data == nullptr) return;
-  const auto distribute = [&](const Segment& piece) {
-    Buffer<A> buffer;
-    const Count* ahead = piece.begin + kRowsAhead;
-    piece.for_sources<A>(problem.src, [&](const A* values, const RowPart& run) {
-      prefetch_run<A>(gradients.src, at_middle(run, *ahead++));
-      A* grad = destination(gradients.src, run, buffer);
-      value_gradients(problem.mode, shares.data(), values, output, counts.data(), run.inners, grad);
-      write(gradients.src, run, grad);
-    });
-  };
-  if (segment.length() <= Segment::kPiece) return distribute(segment);
-  parallel(segment.pieces(), 1, [&](int64_t begin, int64_t end) {
-    for (int64_t piece = begin; piece < end; ++piece) distribute(segment.piece(piece));
-  });
-}
-
-// Writes a run of `result`: that of `grad` divided by `divisor`, or zeros if that is 0.
-template <class A>
-TE_HOST_DEVICE void write_share(const View& grad, const RowPart& from, Count divisor,
-                                const View& result, const RowPart& to) {
-  Buffer<A> grad_buffer, buffer;
-  A* __restrict shares = destination(result, to, buffer);
-  if (divisor == 0) {
-    std::fill_n(shares, to.inners, 0);
-  } else if (const A* values = read(grad, from, grad_buffer); divisor == 1) {
-    return write(result, to, values);
-  } else {
-    for (int64_t k = 0; k < to.inners; ++k) shares[k] = mean(values[k], divisor);
-  }
-  write(result, to, shares);
-}
-
-// In a replace, sum or mean all elements of a row are treated alike, and nothing needs sorting.
-template <class A>
-void backward_whole_rows(const Backward& args) {
-  const Problem& problem = args.problem;
-  const Gradients& gradients = args.gradients;
-  const int64_t rows = problem.outers * problem.slots;
-  const int64_t sources = problem.outers * problem.positions;
-  Scratch<int64_t> target_memory(args.allocate, sources + kRowsAhead);
-  int64_t* targets = target_memory.get();
-  locate_rows(problem, targets);
-  std::fill_n(targets + sources, kRowsAhead, targets[sources - 1]);
-
-  Scratch<Count> count_memory(args.allocate, rows);
-  Count* counts = backward_needs_counts(problem, gradients) ? count_memory.get() : nullptr;
-  if (counts != nullptr) {
-    std::fill_n(counts, rows, problem.include_self ? 1 : 0);
+    std::fill_n(targets + sources, kRowsAhead, targets[sources - 1]);
+    if (!counted) return;
+    std::fill_n(counts, problem.outers * problem.slots + kRowsAhead, problem.include_self ? 1 : 0);
     const bool replace = problem.mode == Mode::Replace;
     const int64_t* target = targets;
     for (int64_t outer = 0; outer < problem.outers; ++outer) {
@@ -309,34 +93,73 @@ void backward_whole_rows(const Backward& args) {
     }
   }
 
-  const int64_t grain = ceil_div(2 * kGrain, problem.inners);
-  parallel(gradients.input.data ? rows : 0, grain, [&](int64_t begin, int64_t end) {
-    for_rows(problem, problem.slots, begin, end, [&](int64_t row, const RowPart& run) {
-      const Count divisor = problem.include_self ? counts[row] : counts[row] == 0;
-      write_share<A>(gradients.output, run, divisor, gradients.input, run);
-    });
+ private:
+  Scratch<int64_t> target_memory_;
+  Scratch<Count> count_memory_;
+
+ public:
+  // Both can be read kRowsAhead past their ends.
+  int64_t* const targets;
+  Count* const counts;
+};
+
+void replace_rows(const Problem& problem, Allocate allocate) {
+  const RowTargets rows(problem, allocate, /*counted=*/true);
+  const bool streams = outgrows_cache(problem.output, all_slots(problem));
+  for_all_rows(problem, problem.slots, [&](int64_t row, const RowPart& run) {
+    if (const Count later = rows.counts[row + kRowsAhead]) {
+      prefetch_run(problem.src, at_middle(run, later - 1));
+    }
+    const Count last = rows.counts[row];
+    copy_run(last == 0 ? problem.input : problem.src, last == 0 ? run : at_middle(run, last - 1),
+             problem.output, run, streams);
   });
-  parallel(gradients.src.data ? sources : 0, grain, [&](int64_t begin, int64_t end) {
-    for_rows(problem, problem.positions, begin, end, [&](int64_t source, const RowPart& run) {
-      const auto divisor = [&](int64_t ahead) -> Count {
-        if (problem.mode == Mode::Sum) return 1;
-        const Count count = counts[targets[source + ahead]];
-        return problem.mode == Mode::Mean ? count : count == run.middle + ahead + 1;
-      };
-      const auto slots = [&](int64_t ahead) {
-        return at_middle(run, targets[source + ahead] - run.outer * problem.slots);
-      };
-      if (divisor(kRowsAhead) != 0) prefetch_run<A>(gradients.output, slots(kRowsAhead));
-      write_share<A>(gradients.output, slots(0), divisor(0), gradients.src, run);
-    });
-  });
+}
+
+// Writes a run of `result`: that of `grad` divided by `divisor`, or zeros if that is 0.
+template <class A>
+TE_HOST_DEVICE void write_share(const View& grad, const RowPart& from, Count divisor,
+                                const View& result, const RowPart& to, bool streams) {
+  static constexpr AnyBuffer kZeros{};
+  if (divisor == 1) return copy_run(grad, from, result, to, streams);
+  if (divisor == 0) {
+    return store_bytes(kZeros.data(), to.inners * element_bytes(result), address(result, to),
+                       streams);
+  }
+  Buffer<A> grad_buffer, buffer;
+  A* __restrict shares = destination(result, to, buffer, streams);
+  const A* values = read(grad, from, grad_buffer);
+  for (int64_t k = 0; k < to.inners; ++k) shares[k] = mean(values[k], divisor);
+  write(result, to, shares, streams);
 }
 
 template <class A>
 void backward_rows(const Backward& args) {
-  if (!gradient_needs_values(args.problem.mode)) return backward_whole_rows<A>(args);
-  SortedRows(args.problem, args.allocate).for_each_segment([&](const Segment& segment) {
-    backward_segment<A>(args.problem, args.gradients, segment);
+  const Problem& problem = args.problem;
+  const Gradients& gradients = args.gradients;
+  const RowTargets rows(problem, args.allocate, backward_needs_counts(problem, gradients));
+  const Count* counts = rows.counts;
+  if (gradients.input.data != nullptr) {
+    const bool streams = outgrows_cache(gradients.input, all_slots(problem));
+    for_all_rows(problem, problem.slots, [&](int64_t row, const RowPart& run) {
+      const Count divisor = problem.include_self ? counts[row] : counts[row] == 0;
+      write_share<A>(gradients.output, run, divisor, gradients.input, run, streams);
+    });
+  }
+  if (gradients.src.data == nullptr) return;
+  const bool streams = outgrows_cache(gradients.src, all_items(problem));
+  for_all_rows(problem, problem.positions, [&](int64_t source, const RowPart& run) {
+    const int64_t* targets = rows.targets + source;
+    const auto divisor = [&](int64_t ahead) -> Count {
+      if (problem.mode == Mode::Sum) return 1;
+      const Count count = counts[targets[ahead]];
+      return problem.mode == Mode::Mean ? count : count == run.middle + ahead + 1;
+    };
+    const auto slots = [&](int64_t ahead) {
+      return at_middle(run, targets[ahead] - run.outer * problem.slots);
+    };
+    if (divisor(kRowsAhead) != 0) prefetch_run(gradients.output, slots(kRowsAhead));
+    write_share<A>(gradients.output, slots(0), divisor(0), gradients.src, run, streams);
   });
 }
 

@@ -1,7 +1,7 @@
 // The formulas of math.h over packed runs of at most kChunk elements.
 #pragma once
 
-#include "scatter/cpu_boxes.h"
+#include "scatter/cpu_copy.h"
 
 namespace torch_ext::scattering {
 namespace {
@@ -14,8 +14,22 @@ TE_HOST_DEVICE void merge_run(Mode mode, S* __restrict into, const S* __restrict
   });
 }
 
-// Backward's counts, and a product's factors, before any item is added. Only max and min read
+// What each value adds to backward's counts, and to a product's factors. Only max and min read
 // `output`.
+template <class A>
+TE_HOST_DEVICE void tally_values(Mode mode, const A* values, const A* output, int64_t size,
+                                 A* factors, Count* counts) {
+  if (mode == Mode::Prod) {
+    for (int64_t k = 0; k < size; ++k) {
+      counts[k] = is_counted<A>(Mode::Prod, values[k], 0);
+      factors[k] = factor(values[k]);
+    }
+  } else {
+    for (int64_t k = 0; k < size; ++k) counts[k] = is_counted(Mode::Max, values[k], output[k]);
+  }
+}
+
+// Backward's counts, and a product's factors, before any item is added.
 template <class A>
 void start_tally(const Problem& problem, const auto& slots, const A* output, A* products,
                  Count* counts) {
@@ -26,15 +40,7 @@ void start_tally(const Problem& problem, const auto& slots, const A* output, A* 
     return;
   }
   Buffer<A> buffer;
-  const A* input = read(problem.input, slots, buffer);
-  if (problem.mode == Mode::Prod) {
-    for (int64_t k = 0; k < size; ++k) {
-      counts[k] = is_counted<A>(Mode::Prod, input[k], 0);
-      products[k] = factor(input[k]);
-    }
-  } else {
-    for (int64_t k = 0; k < size; ++k) counts[k] = is_counted(Mode::Max, input[k], output[k]);
-  }
+  tally_values(problem.mode, read(problem.input, slots, buffer), output, size, products, counts);
 }
 
 // For a product, max or min. Only a product reads `counts`, and only the others read `output`.

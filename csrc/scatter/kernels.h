@@ -5,6 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <memory>
+#include <span>
 
 #include "core/dtype.h"
 #include "core/kernel.h"
@@ -66,6 +67,14 @@ struct Backward {
   Allocate allocate;
 };
 
+// Makes a contiguous copy of a CPU tensor of three or more dimensions, which no View can describe.
+struct Packing {
+  const void* from;
+  std::span<const int64_t> sizes, strides;
+  ScalarType dtype;
+  void* to;
+};
+
 // Memory for `size` values, which is allocated when it is first used.
 template <class T>
 class Scratch {
@@ -87,5 +96,6 @@ class Scratch {
 
 TE_DECLARE_KERNEL(scattering::Forward);
 TE_DECLARE_KERNEL(scattering::Backward);
+TE_DECLARE_CPU_KERNEL(scattering::Packing);
 
 }  // namespace torch_ext

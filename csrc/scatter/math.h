@@ -70,7 +70,7 @@ TE_HOST_DEVICE A merge(Mode mode, A first, A second) {
   if (mode == Mode::Max) return combine<Reduction::Max>(first, second);
   if (mode == Mode::Min) return combine<Reduction::Min>(first, second);
   // Integers wrap around, as in PyTorch.
-  using Ring = std::conditional_t<std::is_same_v<A, int64_t>, uint64_t, A>;
+  using Ring = std::conditional_t<std::is_integral_v<A>, uint64_t, A>;
   if (mode == Mode::Prod) return combine<Reduction::Prod, Ring>(first, second);
   return combine<Reduction::Sum, Ring>(first, second);
 }
@@ -96,8 +96,7 @@ TE_HOST_DEVICE A finish(Mode mode, bool include_self, A input, A value, Count co
 template <class A>
 TE_HOST_DEVICE bool is_counted(Mode mode, A value, A output) {
   if (mode == Mode::Prod) return value == 0;
-  // NOLINTNEXTLINE(misc-redundant-expression)
-  return !is_extreme(mode) | (value == output) | (value != value);  // a NaN made the output NaN
+  return !is_extreme(mode) | (value == output) | is_nan(value);  // a NaN made the output NaN
 }
 
 // A product's backward also multiplies the values that are not zero.

@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "core/allocate.h"
+#include "core/block_cache.h"
 #include "core/dispatcher.h"
 #include "core/launch.h"
 #include "scatter/math.h"
@@ -94,7 +95,9 @@ class Layout {
   }
 
   View item_view(const Tensor& tensor) { return view(tensor, items_); }
-  View slot_view(const Tensor& tensor) { return view(tensor, slots_); }
+  View slot_view(const Tensor& tensor, const View& result = {}) {
+    return view(tensor, slots_, result);
+  }
   View item_result(const Tensor& tensor) { return result(tensor, items_); }
   View slot_result(const Tensor& tensor) { return result(tensor, slots_); }
 
@@ -127,6 +130,10 @@ class Layout {
   template <class Args>
   void run(Args args) {
     const auto allocate_bytes = [this](int64_t bytes) {
+      if (device_.is_cpu()) {  // a tensor would cost as much as a small kernel
+        const auto memory = std::make_shared<c10::DataPtr>(block_cache()->allocate(bytes));
+        return std::shared_ptr<void>(memory, memory->get());
+      }
       const Tensor memory = allocate({bytes}, at::device(device_).dtype(at::kByte));
       return std::shared_ptr<void>(memory.mutable_data_ptr(), [memory](void*) {});
     };
@@ -145,15 +152,25 @@ class Layout {
             c10::multiply_integers(sizes.slice(dim_ + 1))};
   }
 
-  View view(const Tensor& tensor, c10::IntArrayRef sizes) {
+  // Where the tensor has to be copied, the CPU kernels let `result`, if given, hold the copy.
+  View view(const Tensor& tensor, c10::IntArrayRef sizes, const View& result = {}) {
     if (!tensor.defined()) return {};
     const at::DimVector collapsed(c10::IntArrayRef{collapse(sizes)});
     const auto strides = at::detail::computeStride(sizes, at_least_1d(tensor.strides()), collapsed);
-    if (!strides) return view(corner(tensor, sizes).contiguous(), sizes);
-    kept_.push_back(tensor);
-    const ScalarType dtype = tensor.scalar_type();
-    return {const_cast<void*>(tensor.const_data_ptr()), (*strides)[0], (*strides)[1], (*strides)[2],
-            dtype == at::kBool ? at::kByte : dtype};
+    const ScalarType dtype = tensor.scalar_type() == at::kBool ? at::kByte : tensor.scalar_type();
+    void* data = const_cast<void*>(tensor.const_data_ptr());
+    if (strides) {
+      kept_.push_back(tensor);
+      return {data, (*strides)[0], (*strides)[1], (*strides)[2], dtype};
+    }
+    if (runs_cuda_kernels(device_)) return view(corner(tensor, sizes).contiguous(), sizes);
+    // ATen's copy is several times slower on short rows.
+    const View packed =
+        result.data != nullptr
+            ? result
+            : view(allocate(c10::fromIntArrayRefSlow(sizes), tensor.options()), sizes);
+    launch_cpu(Packing{data, sizes, tensor.strides(), dtype, packed.data});
+    return packed;
   }
 
   View result(const Tensor& tensor, c10::IntArrayRef sizes) {
@@ -184,9 +201,9 @@ Tensor forward(const Tensor& input, int64_t dim, const Tensor& index, const Tens
   if (!layout.spans_input(input)) output.copy_(input);
   if (input.scalar_type() == at::kBool && mode == Mode::Sum) mode = Mode::Max;
   Forward args{layout.problem(mode, include_self && mode != Mode::Replace)};
-  args.problem.input = layout.slot_view(input);
   args.problem.src = layout.item_view(src);
   args.problem.output = layout.slot_result(output);
+  args.problem.input = layout.slot_view(input, args.problem.output);
   if (is_floating(input.scalar_type()) && mode != Mode::Replace && !is_extreme(mode)) {
     args.sorted = layout.sort_if_deterministic(args.problem);
   }

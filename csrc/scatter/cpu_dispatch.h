@@ -1,0 +1,87 @@
+// From run-time modes and dtypes to constants, so that formulas fold and loops vectorise.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <array>
+
+#include "scatter/math.h"
+
+namespace torch_ext::scattering {
+namespace {
+
+template <Mode kValue>
+constexpr std::integral_constant<Mode, kValue> kMode;
+
+template <Mode... kModes, class Body>
+TE_HOST_DEVICE void specialise(Mode mode, const Body& body) {
+  ((mode == kModes ? body(kMode<kModes>) : void()), ...);
+}
+
+template <class Body>
+TE_HOST_DEVICE void specialise_merge(Mode mode, const Body& body) {
+  specialise<Mode::Sum, Mode::Prod, Mode::Max, Mode::Min>(mode == Mode::Mean ? Mode::Sum : mode,
+                                                          body);
+}
+
+template <class Body>
+TE_HOST_DEVICE void specialise_gradient(Mode mode, const Body& body) {
+  specialise<Mode::Mean, Mode::Prod, Mode::Max>(mode == Mode::Min ? Mode::Max : mode, body);
+}
+
+// The dtype in which a slot's values are merged: the stored one, unless that would lose digits.
+ScalarType merged_dtype(Mode mode, ScalarType dtype) {
+  if (mode == Mode::Replace) return dtype;
+  if (c10::isReducedFloatingType(dtype)) return ScalarType::Float;
+  return mode == Mode::Mean && !c10::isFloatingType(dtype) ? ScalarType::Long : dtype;
+}
+
+// Calls body(T{}) for a dtype in which values are merged. Counts are only added, which gives the
+// same bits with a sign as without.
+template <class Body>
+TE_HOST_DEVICE void dispatch_merged(ScalarType dtype, const Body& body) {
+  switch (dtype) {
+    case ScalarType::Float:
+      return body(float{});
+    case ScalarType::Double:
+      return body(double{});
+    case ScalarType::Long:
+      return body(int64_t{});
+    case ScalarType::Short:
+      return body(int16_t{});
+    case ScalarType::Char:
+      return body(int8_t{});
+    case ScalarType::Byte:
+      return body(uint8_t{});
+    default:
+      return body(int32_t{});
+  }
+}
+
+TE_HOST_DEVICE int64_t element_bytes(ScalarType dtype) {
+  // A table, as c10::elementSize() would be a call for each row.
+  static constexpr auto kBytes = [] {
+    std::array<uint8_t, c10::NumScalarTypes> bytes{};
+#define TE_SET_BYTES(Type, Name) bytes[static_cast<size_t>(ScalarType::Name)] = sizeof(Type);
+    AT_FORALL_SCALAR_TYPES_AND3(Half, BFloat16, UInt32, TE_SET_BYTES)
+#undef TE_SET_BYTES
+    return bytes;
+  }();
+  return kBytes[static_cast<size_t>(dtype)];
+}
+
+// Calls body(T{}) with an integer as wide as `dtype`, for values that are only moved. The barriers
+// keep the compiler from assuming that those integers are not the caller's floats.
+template <class Body>
+TE_HOST_DEVICE void dispatch_bits(ScalarType dtype, const Body& body) {
+  asm volatile("" ::: "memory");
+  const int64_t bytes = element_bytes(dtype);
+  if (bytes == 1) body(uint8_t{});
+  if (bytes == 2) body(uint16_t{});
+  if (bytes == 4) body(uint32_t{});
+  if (bytes == 8) body(uint64_t{});
+  asm volatile("" ::: "memory");
+}
+
+}  // namespace
+}  // namespace torch_ext::scattering
