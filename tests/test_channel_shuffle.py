@@ -1,4 +1,5 @@
 import io
+import math
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import torch_ext as te
+from tests.conftest import needs_torchscript
 from tests.layouts import FLOATING, INTEGRAL, draw_strided, random_values
 from tests.reference import channel_shuffle as reference
 
@@ -103,11 +105,62 @@ def test_channels_last_slices_of_one_tensor(device, groups):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("shape", [(1, 3, 50_001), (3, 2, 20_000), (3000, 9, 1)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 3, 50_001), (3, 2, 20_000), (3000, 9, 1), (1, 500, 99)], ids=str
+)
 def test_threads_may_part_inside_a_plane(device, shape):
     x = torch.randn(shape, device=device, requires_grad=True)
     assert_matches_reference([x, -x.detach()], 2, split=True)
     assert_matches_reference([x], shape[1], split=True)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("groups", [2, 3, 4, 5, 8])
+@pytest.mark.parametrize("dtype", [torch.uint8, *FLOATING[:3]], ids=str)
+def test_channels_last_rows_of_every_width_class(device, dtype, groups):
+    for members in (1, 2, 3, 5, 9, 17, 33):
+        channels = groups * members
+        x = random_values((2, 3, 6, channels), dtype, device).permute(0, 3, 1, 2)[..., 1:]
+        x.requires_grad_(dtype.is_floating_point)
+        assert_matches_reference([x], groups, split=False)
+        assert_matches_reference([x], members, split=False)
+        assert_matches_reference(
+            [x[:, channels // 3 :], x[:, : channels // 3].detach()], groups, split=True
+        )
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("memory_format", FORMATS, ids=str)
+def test_other_layouts_across_many_tiles(device, memory_format):
+    (other,) = set(FORMATS) - {memory_format}
+    x1, x2 = (
+        torch.randn(3, width, 21, 23, device=device).to(memory_format=layout).requires_grad_()
+        for width, layout in [(37, memory_format), (23, torch.contiguous_format)]
+    )
+    assert_matches_reference(
+        [x1, x2], 3, True, lambda output: torch.randn_like(output, memory_format=other)
+    )
+
+
+@pytest.mark.kernels
+def test_more_dimensions_than_the_kernels_take(device):
+    x = torch.randn([2] * 11, device=device).permute(*range(10, -1, -1))
+    assert_matches_reference([x, x.contiguous()], 2, split=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "memory_format"),
+    [
+        ((20, 6, 1, 35_001), FORMATS[0]),
+        ((3500, 6, 1, 201), FORMATS[0]),
+        ((9, 58, 45, 47), FORMATS[1]),
+    ],
+    ids=str,
+)
+def test_outputs_too_large_for_the_cache(shape, memory_format):
+    x = torch.arange(math.prod(shape), dtype=torch.float32).view(shape)
+    x = x.to(memory_format=memory_format).requires_grad_()
+    assert_matches_reference([x], 2, split=False, make_grad=lambda output: output.detach())
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 3), (2, 0, 3), (2, 4, 0, 3)], ids=str)
@@ -213,7 +266,7 @@ def test_opcheck(device, memory_format):
     torch.library.opcheck(ops._shuffle, (x1, x2, 6, 3, 2, [False, True], memory_format))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
+@needs_torchscript
 @pytest.mark.parametrize("split", [True, False])
 def test_scripts_saves_and_loads(split):
     x = torch.randn(2, 3, 4)

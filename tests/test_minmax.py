@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import torch_ext as te
+from tests.conftest import needs_torchscript
 from tests.layouts import FLOATING, INTEGRAL, draw_strided, random_values
 from tests.reference import minmax as reference
 
@@ -116,6 +117,11 @@ def test_any_integer_shape_and_stride(device, dtype, shapes, name, data):
         ((14, 3, 50, 50), (3, 1, 1)),
         ((3, 500, 70), (3, 1, 70)),
         ((300, 1), (1, 301)),
+        ((700, 11, 4, 2), (700, 1, 4, 1)),
+        ((20_011, 1), (5,)),
+        ((3, 1, 20_011), (2, 1)),
+        ((20, 1, 300), (21, 300)),
+        ((50, 1, 7, 1), (40, 1, 9)),
     ],
     ids=str,
 )
@@ -127,10 +133,34 @@ def test_sums_that_span_many_tiles_and_blocks(device, dtype, x_shape, y_shape):
 
 
 @pytest.mark.kernels
-def test_transposed_inputs(device):
-    x, y, grad = small_integers((3, 150, 150), torch.float32, device)
-    assert_matches_reference("minimum", x, y.T, grad)
-    assert_matches_reference("minimum", x.T, y[0], grad)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_transposed_inputs(device, dtype):
+    for shape in [(150, 150), (2, 5001), (3, 5001), (4, 37), (5, 99), (8, 37), (9, 11), (3, 2)]:
+        x, y, grad = small_integers((3, *shape), dtype, device)
+        turned = y.T.contiguous().T
+        assert_matches_reference("minimum", x, turned, grad)
+        assert_matches_reference("minimum", turned, x[0], grad)
+        assert_matches_reference("maximum", turned, x, grad)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64], ids=str)
+def test_lines_of_every_length_class(device, dtype):
+    for length in (2, 3, 5, 9, 17, 33, 65, 129, 803):
+        x = small_integers((3, 7, 3 * length), dtype, device)
+        for y in (
+            x[..., 1 : length + 1],
+            x[..., ::3],
+            x[..., :1],
+            x[..., :length].mT.contiguous().mT,
+        ):
+            assert_equal(te.minimum(x[..., -length:], y), torch.minimum(x[..., -length:], y))
+
+
+@pytest.mark.parametrize("y_shape", [(4099, 1025), (4099, 1)], ids=str)
+def test_outputs_that_are_written_around_the_cache(y_shape):
+    x, y = (small_integers(shape, torch.float32, "cpu") for shape in [(4099, 1025), y_shape])
+    assert_matches_reference("minimum", x, y, x + 1)
 
 
 @pytest.mark.kernels
@@ -138,6 +168,8 @@ def test_more_dimensions_than_the_kernels_take(device):
     x, grad = small_integers([2] * 12, torch.float32, device)
     assert_matches_reference("minimum", x, small_integers([2, 1] * 5, x.dtype, device), grad)
     assert_matches_reference("maximum", x, x.permute(*range(10, -1, -1)), grad)
+    x, y = (small_integers(sizes * 5, x.dtype, device) for sizes in ([1, 2], [2, 1]))
+    assert_matches_reference("minimum", x, y, grad[0])
 
 
 @pytest.mark.parametrize("y_shape", [(), (4,)], ids=str)
@@ -153,7 +185,7 @@ def test_sums_do_not_depend_on_the_thread_count():
     results = []
     for count in (1, 3):
         torch.set_num_threads(count)
-        results.append(te.minimum_grad(x, x[0], grad))
+        results.append([te.minimum_grad(first, x[0], grad) for first in (x, x[:, :1])])
     torch.set_num_threads(threads)
     assert_equal(*results)
 
@@ -275,7 +307,7 @@ def clamp_and_gradient(x, y):
     return te.maximum(te.minimum(x, y), -y, "split"), te.minimum_grad(x.detach(), y.detach(), x)[1]
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
+@needs_torchscript
 def test_scripts():
     x, y = torch.randn(4, 3), torch.rand(3)
     assert_equal(torch.jit.script(clamp_and_gradient)(x, y), clamp_and_gradient(x, y))

@@ -14,7 +14,7 @@ constexpr int kTilesPerThread = 4;
 constexpr int64_t kMinTileBytes = 2048;
 
 struct Launch {
-  Args args;
+  CudaArgs args;
   int64_t tile_rows;
   Divider packs_per_tile, plane, groups, channels[2];
 };
@@ -25,7 +25,7 @@ template <class Word, bool kChecksEnd>
 __device__ __forceinline__ void move_packs(const Launch& launch, int part, int64_t first_row,
                                            int64_t at, Word* to, int64_t tile_words, int64_t left) {
   constexpr int kSize = Pack<Word>::kSize;
-  const Args& args = launch.args;
+  const CudaArgs& args = launch.args;
   const Output& output = args.outputs[part];
   const auto source_at = [&](int64_t channel) {
     const auto [member, group] = launch.groups.divide(output.first_channel + channel);
@@ -93,7 +93,24 @@ __global__ void __launch_bounds__(kThreads) shuffle_kernel(const __grid_constant
   }
 }
 
-void run(const Args& args, const CudaContext& context) {
+// Calls body(Word{}).
+template <class Body>
+void dispatch_word(int bytes, const Body& body) {
+  switch (bytes) {
+    case 1:
+      return body(uint8_t{});
+    case 2:
+      return body(uint16_t{});
+    case 4:
+      return body(uint32_t{});
+    case 8:
+      return body(uint64_t{});
+    default:
+      return body(Word128{});
+  }
+}
+
+void run(const CudaArgs& args, const CudaContext& context) {
   const int64_t plane_bytes = args.plane * args.word_bytes;
   const int64_t row_bytes[] = {args.outputs[0].channels * plane_bytes,
                                args.outputs[1].channels * plane_bytes};
@@ -123,7 +140,7 @@ void run(const Args& args, const CudaContext& context) {
 }  // namespace shuffle
 
 template <>
-void cuda_kernel(const shuffle::Args& args, const CudaContext& context) {
+void cuda_kernel(const shuffle::CudaArgs& args, const CudaContext& context) {
   shuffle::run(args, context);
 }
 

@@ -1,11 +1,30 @@
 #pragma once
 
 #include "core/kernel.h"
+#include "strided/dims.h"
 
 namespace torch_ext {
 namespace shuffle {
 
-// Tensors are seen as [rows, channels, plane] arrays of opaque words. In the contiguous format a
+// The CPU takes any strides.
+struct View {
+  char* data;
+  int64_t channels;
+  int64_t strides[strided::kMaxDims];  // in elements
+};
+
+// Dimensions are merged where they can be, and listed as the outputs lie, from the innermost out.
+struct CpuArgs {
+  int element_bytes;
+  int64_t groups, group_size;
+  int64_t first_channel;  // of the outputs
+  int dims, channel_dim;
+  int64_t sizes[strided::kMaxDims];  // the channels are the two outputs'
+  View inputs[2];
+  View outputs[2];  // dense neighbours; only the second may be empty
+};
+
+// A GPU sees tensors as [rows, channels, plane] arrays of opaque words. In the contiguous format a
 // row is a sample; in channels_last it is a pixel, and a plane is one word.
 struct Input {
   const char* data;
@@ -19,7 +38,7 @@ struct Output {
   int64_t first_channel, channels;
 };
 
-struct Args {
+struct CudaArgs {
   int64_t rows, plane;
   int word_bytes;  // 1, 2, 4, 8 or 16; divides the inputs' addresses and strides
   int64_t groups, group_size;
@@ -31,25 +50,9 @@ struct alignas(16) Word128 {
   uint64_t halves[2];
 };
 
-// Calls body(Word{}).
-template <class Body>
-void dispatch_word(int bytes, const Body& body) {
-  switch (bytes) {
-    case 1:
-      return body(uint8_t{});
-    case 2:
-      return body(uint16_t{});
-    case 4:
-      return body(uint32_t{});
-    case 8:
-      return body(uint64_t{});
-    default:
-      return body(Word128{});
-  }
-}
-
 }  // namespace shuffle
 
-TE_DECLARE_KERNEL(shuffle::Args);
+TE_DECLARE_CPU_KERNEL(shuffle::CpuArgs);
+TE_DECLARE_CUDA_KERNEL(shuffle::CudaArgs);
 
 }  // namespace torch_ext

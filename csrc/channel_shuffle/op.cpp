@@ -4,10 +4,9 @@
 #include <torch/library.h>
 #include <torch_ext/channel_shuffle.h>
 
-#include "channel_shuffle/kernels.h"
+#include "channel_shuffle/layout.h"
 #include "core/allocate.h"
 #include "core/dispatcher.h"
-#include "core/launch.h"
 
 namespace torch_ext {
 namespace shuffle {
@@ -65,69 +64,6 @@ void check_same_data(const Tensor& x1, const Tensor& x2) {
               2 * x1.size(1));
 }
 
-// The stride of dimensions [begin, end), leaving out the channels, if they can be walked as one.
-std::optional<int64_t> merged_stride(const Tensor& tensor, int64_t begin, int64_t end) {
-  const at::IntArrayRef sizes = tensor.sizes();
-  const at::IntArrayRef strides = tensor.strides();
-  int64_t stride = 0;
-  int64_t count = 1;
-  for (int64_t dim = end - 1; dim >= begin; --dim) {
-    if (dim == 1 || sizes[dim] == 1) continue;
-    if (count == 1) stride = strides[dim];
-    if (strides[dim] != stride * count) return std::nullopt;
-    count *= sizes[dim];
-  }
-  return stride;
-}
-
-// A tensor whose strides fit no Input, such as a crop, is replaced by a copy.
-Input describe(Tensor& tensor, MemoryFormat format) {
-  if (!tensor.defined() || tensor.numel() == 0) return {};
-  const int64_t plane_dim = format == MemoryFormat::Contiguous ? 2 : tensor.dim();
-  const std::optional<int64_t> row_stride = merged_stride(tensor, 0, plane_dim);
-  const std::optional<int64_t> plane_stride = merged_stride(tensor, plane_dim, tensor.dim());
-  if (!row_stride || !plane_stride) {
-    tensor = allocate(tensor.sym_sizes(), tensor.options(), format).copy_(tensor);
-    return describe(tensor, format);
-  }
-  const int64_t bytes = tensor.element_size();
-  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.size(1), *row_stride * bytes,
-          tensor.stride(1) * bytes, *plane_stride * bytes};
-}
-
-// Where planes are dense, moves them in the widest words that alignment allows.
-void widen_words(Args& args) {
-  uint64_t multiples = sizeof(Word128) | args.plane * args.word_bytes;
-  for (const Input& input : args.inputs) {
-    if (input.channels > 0 && input.plane_stride != args.word_bytes) return;
-    multiples |= reinterpret_cast<uintptr_t>(input.data) | input.row_stride | input.channel_stride;
-  }
-  const int bytes = static_cast<int>(multiples & -multiples);
-  args.plane = args.plane * args.word_bytes / bytes;
-  args.word_bytes = bytes;
-  for (Input& input : args.inputs) input.plane_stride = bytes;
-}
-
-void run(Tensor x1, Tensor x2, int64_t groups, int64_t first_channel, MemoryFormat format,
-         const std::vector<Tensor>& outputs) {
-  Args args{.word_bytes = static_cast<int>(x1.element_size()), .groups = groups};
-  Output* slot = args.outputs;
-  for (const Tensor& output : outputs) {
-    if (output.numel() == 0) continue;
-    const int64_t width = output.size(1);
-    args.rows = format == MemoryFormat::Contiguous ? output.size(0) : output.numel() / width;
-    args.plane = output.numel() / width / args.rows;
-    *slot++ = {static_cast<char*>(output.mutable_data_ptr()), first_channel, width};
-    first_channel += width;
-  }
-  if (args.rows == 0) return;
-  args.inputs[0] = describe(x1, format);
-  args.inputs[1] = describe(x2, format);
-  args.group_size = (args.inputs[0].channels + args.inputs[1].channels) / groups;
-  widen_words(args);
-  launch(x1.device(), args);
-}
-
 // Also the Meta kernel.
 std::vector<Tensor> compute(const Tensor& x1, const OptionalTensor& x2, SymInt channels,
                             SymInt groups, SymInt split, std::array<bool, 2> wanted,
@@ -148,8 +84,8 @@ std::vector<Tensor> compute(const Tensor& x1, const OptionalTensor& x2, SymInt c
   }
   if (x1.is_meta()) return outputs;
   if (x2 && !joined) check_same_data(x1, *x2);
-  run(x1, joined ? *x2 : Tensor(), groups.expect_int(), wanted[0] ? 0 : split.expect_int(), format,
-      outputs);
+  fill_outputs({x1, joined ? *x2 : Tensor()}, groups.expect_int(),
+               wanted[0] ? 0 : split.expect_int(), format, outputs);
   return outputs;
 }
 

@@ -4,13 +4,15 @@
 
 #include "core/dtype.h"
 #include "core/kernel.h"
+#include "strided/dims.h"
 
 namespace torch_ext {
 namespace minmax {
 
-constexpr int kMaxDims = 8;
+using strided::kMaxDims;
+
 constexpr int kX = 0, kY = 1, kGrad = 2;
-constexpr int kNone = -1;
+constexpr int kNone = -1, kBoth = 2;
 
 struct Input {
   const void* data;
@@ -24,10 +26,11 @@ struct Args {
   bool maximum, split_ties;
   int dims;
   int64_t sizes[kMaxDims];
-  Input inputs[3];         // x and y; in backward, the arguments of gradients() in math.h
-  void* outputs[2];        // the result, or the gradients of x and y, of which one may be null
-  int summed;              // the gradient that is summed over the repeating dimensions, or kNone
-  bool repeats[kMaxDims];  // along these an input is broadcast
+  Input inputs[3];   // x and y; in backward, the arguments of gradients() in math.h
+  void* outputs[2];  // the result, or the gradients of x and y, of which one may be null
+  int summed;        // the gradient that is summed, or kNone, or on a CPU kBoth
+  // Bit kX or kY is set where that input is broadcast. If a gradient is summed, only such count.
+  uint8_t repeats[kMaxDims];
   c10::function_ref<void*(int64_t bytes)> allocate_scratch;
 };
 

@@ -5,10 +5,8 @@
 #include <torch/library.h>
 #include <torch_ext/minmax.h>
 
-#include "core/allocate.h"
 #include "core/dispatcher.h"
-#include "core/launch.h"
-#include "minmax/broadcast.h"
+#include "minmax/layout.h"
 
 namespace torch_ext {
 namespace minmax {
@@ -47,71 +45,20 @@ void check_like_x(const char* op, const char* name, const Tensor& tensor, const 
               ", got ", tensor.dtype());
 }
 
-// Writes the result, or the gradients that are defined, of which at most one is to be summed.
-void run(const Broadcast& shape, c10::ArrayRef<const Tensor*> inputs,
-         const std::array<Tensor, 2>& outputs, int summed, bool maximum, bool split_ties) {
-  const Tensor& x = *inputs[kX];
-  Args args{
-      .dtype = x.scalar_type(), .maximum = maximum, .split_ties = split_ties, .summed = summed};
-  if (!shape.describe(inputs, args)) {
-    // Too many dimensions. Copies of the full shape have just one.
-    const auto full = [&] { return shape.allocate(shape.sizes(), x.options()); };
-    std::array<Tensor, 3> copies;
-    for (size_t input = 0; input < inputs.size(); ++input)
-      copies[input] = full().copy_(*inputs[input]);
-    const Tensor* dense[] = {&copies[kX], &copies[kY], &copies[kGrad]};
-    std::array<Tensor, 2> results = outputs;
-    if (summed != kNone) results[summed] = full();
-    run(shape, {dense, inputs.size()}, results, kNone, maximum, split_ties);
-    if (summed != kNone)
-      outputs[summed].copy_(results[summed].sum_to_size(outputs[summed].sizes()));
-    return;
-  }
-  if (maximum && inputs.size() > kGrad) std::swap(args.inputs[kX], args.inputs[kY]);
-  for (const int side : {kX, kY}) {
-    if (outputs[side].defined()) args.outputs[side] = outputs[side].mutable_data_ptr();
-  }
-  c10::SmallVector<Tensor, 2> scratch;
-  const auto allocate_scratch = [&](int64_t bytes) {
-    return scratch.emplace_back(allocate({bytes}, x.options().dtype(at::kByte))).mutable_data_ptr();
-  };
-  args.allocate_scratch = allocate_scratch;
-  launch(x.device(), args);
-}
-
-// Also the Meta kernel.
+// With symbolic sizes, the Meta kernel.
+template <class Int>
 Tensor forward(const Tensor& x, const Tensor& y, bool maximum, bool /*split_ties*/) {
   const char* op = forward_name(maximum);
   check_dtype(op, "x", x);
   check_like_x(op, "y", y, x);
-  const Broadcast shape(op, x, y);
+  const Broadcast<Int> shape(op, x, y);
   Tensor result = shape.allocate(shape.sizes(), x.options());
-  if (!x.is_meta() && result.numel() > 0) {
-    run(shape, {&x, &y}, {result, Tensor()}, kNone, maximum, /*split_ties=*/false);
-  }
+  if constexpr (std::is_integral_v<Int>) fill_result(shape, x, y, result, maximum);
   return result;
 }
 
-void fill_gradients(const Broadcast& shape, const Tensor& x, const Tensor& y, const Tensor& grad,
-                    const std::array<Tensor, 2>& grads, bool maximum, bool split_ties) {
-  const auto is_summed = [&](int side) {
-    return grads[side].defined() && grads[side].numel() != grad.numel();
-  };
-  const Tensor* inputs[] = {&x, &y, &grad};
-  if (grad.numel() == 0) {
-    for (const int side : {kX, kY}) {
-      if (is_summed(side)) grads[side].zero_();
-    }
-  } else if (is_summed(kX) && is_summed(kY)) {
-    // The two sums run along different dimensions, and no order of work suits both.
-    run(shape, inputs, {grads[kX], Tensor()}, kX, maximum, split_ties);
-    run(shape, inputs, {Tensor(), grads[kY]}, kY, maximum, split_ties);
-  } else {
-    run(shape, inputs, grads, is_summed(kX) ? kX : is_summed(kY) ? kY : kNone, maximum, split_ties);
-  }
-}
-
-// Also the Meta kernel.
+// With symbolic sizes, the Meta kernel.
+template <class Int>
 std::vector<Tensor> backward(const Tensor& x, const Tensor& y, const Tensor& grad, bool maximum,
                              bool split_ties, std::array<bool, 2> wanted) {
   const char* op = backward_name(maximum);
@@ -120,28 +67,33 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& y, const Tensor& gra
   check_like_x(op, "grad", grad, x);
   TORCH_CHECK(grad.is_floating_point() || (grad.scalar_type() == at::kLong && !split_ties), op,
               R"(: grad must be floating-point with ties="split", got an integer dtype)");
-  const Broadcast shape(op, x, y);
-  TORCH_CHECK(grad.sym_sizes() == shape.sizes(), op, ": grad must have the result's shape, ",
-              shape.sizes(), ", got ", grad.sym_sizes());
+  const Broadcast<Int> shape(op, x, y);
+  TORCH_CHECK(at::symint::sizes<Int>(grad) == shape.sizes(), op,
+              ": grad must have the result's shape, ", shape.sizes(), ", got ", grad.sym_sizes());
 
   std::array<Tensor, 2> grads;
   std::vector<Tensor> results;
   results.reserve(2);
   for (const int side : {kX, kY}) {
     if (!wanted[side]) continue;
-    grads[side] = shape.allocate((side == kX ? x : y).sym_sizes(), x.options());
+    grads[side] = shape.allocate(at::symint::sizes<Int>(side == kX ? x : y), x.options());
     results.push_back(grads[side]);
   }
-  if (!x.is_meta() && !results.empty())
-    fill_gradients(shape, x, y, grad, grads, maximum, split_ties);
+  if constexpr (std::is_integral_v<Int>) {
+    if (!results.empty()) fill_gradients(shape, x, y, grad, grads, maximum, split_ties);
+  }
   return results;
+}
+
+bool are_alike(const Tensor& x, const Tensor& y) {
+  return x.dtype() == y.dtype() && x.device() == y.device();
 }
 
 // Gives x and y one dtype, and takes a CPU scalar to the other's device.
 std::pair<Tensor, Tensor> promote(const char* op, const Tensor& x, const Tensor& y) {
   check_dtype(op, "x", x);
   check_dtype(op, "y", y);
-  if (x.dtype() == y.dtype() && x.device() == y.device()) return {x, y};
+  if (are_alike(x, y)) return {x, y};
   const ScalarType dtype = at::result_type(x, y);
   const auto convert = [&](const Tensor& tensor, const Tensor& other) {
     const bool follows = tensor.is_cpu() && tensor.dim() == 0;
@@ -153,8 +105,10 @@ std::pair<Tensor, Tensor> promote(const char* op, const Tensor& x, const Tensor&
 template <bool kMaximum>
 Tensor extremum(const Tensor& x, const Tensor& y, std::string_view ties) {
   const char* op = forward_name(kMaximum);
+  const bool split_ties = splits_ties(op, ties);
+  if (are_alike(x, y)) return call_forward(x, y, kMaximum, split_ties);
   const auto [a, b] = promote(op, x, y);
-  return call_forward(a, b, kMaximum, splits_ties(op, ties));
+  return call_forward(a, b, kMaximum, split_ties);
 }
 
 Tensor converted(const Tensor& tensor, ScalarType dtype) {
@@ -172,7 +126,7 @@ std::tuple<Tensor, Tensor> extremum_grad(const Tensor& x, const Tensor& y, const
     dtype = at::kLong;
   } else if (!a.is_floating_point()) {
     // Large integers would tie as floats, so only their order is converted.
-    const Broadcast shape(op, a, b);
+    const Broadcast<c10::SymInt> checked(op, a, b);
     std::tie(a, b) = std::pair(a.gt(b), a.lt(b));
   }
   const std::vector<Tensor> grads =
@@ -211,10 +165,15 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def(
       "_extremum_backward(Tensor x, Tensor y, Tensor grad, bool maximum, bool split_ties, "
       "bool[2] wanted) -> Tensor[]");
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
-    library.impl("_extremum", torch::dispatch(key, TORCH_FN(forward)));
-    library.impl("_extremum_backward", torch::dispatch(key, TORCH_FN(backward)));
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
+    library.impl("_extremum", torch::dispatch(key, TORCH_FN(forward<int64_t>)));
+    library.impl("_extremum_backward", torch::dispatch(key, TORCH_FN(backward<int64_t>)));
   }
+}
+
+TORCH_LIBRARY_IMPL(torch_ext, Meta, library) {
+  library.impl("_extremum", TORCH_FN(forward<c10::SymInt>));
+  library.impl("_extremum_backward", TORCH_FN(backward<c10::SymInt>));
 }
 
 }  // namespace minmax

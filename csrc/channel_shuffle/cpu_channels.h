@@ -1,0 +1,177 @@
+// Shuffles the channels of one tile. They are a matrix of [groups, members] in the inputs, and its
+// transpose in the outputs.
+#pragma once
+
+#include "channel_shuffle/math.h"
+#include "strided/cpu_copy.h"
+#include "strided/cpu_grid.h"
+#include "strided/cpu_weave.h"
+
+namespace torch_ext::shuffle::inline CPU_CAPABILITY {
+
+using namespace strided;
+
+struct Span {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  Span operator&(Span other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+};
+
+// Calls body(rows, columns) for the up to three rectangles that make a span of a row-major grid.
+template <class Body>
+void for_each_rectangle(Span span, int64_t width, const Body& body) {
+  while (span.size() > 0) {
+    const int64_t row = span.begin / width;
+    const int64_t column = span.begin % width;
+    const int64_t rows = column == 0 ? std::max<int64_t>(span.size() / width, 1) : 1;
+    const int64_t columns = std::min(width - column, span.size());
+    body(Span{row, row + rows}, Span{column, column + columns});
+    span.begin += rows * columns;
+  }
+}
+
+// What a tile is to fill, and the size of the outputs that it belongs to.
+struct Job {
+  Span channels;
+  int64_t output_bytes;
+};
+
+// Fills those of the job's channels that belong to the given groups and members.
+inline void copy_channels(const CpuArgs& args, const Job& job, Span of_groups, Span of_members) {
+  const int channel_dim = args.channel_dim;
+  const bool streams = job.output_bytes >= kStreamedBytes;
+  int64_t output_start = args.first_channel;
+  for (const View& output : args.outputs) {
+    const Span made = Span{output_start, output_start + output.channels} & job.channels;
+    for_each_rectangle(made, args.groups, [&](Span members_out, Span groups_out) {
+      int64_t input_start = 0;
+      for (const View& input : args.inputs) {
+        const Span held{input_start, input_start + input.channels};
+        for_each_rectangle(held, args.group_size, [&](Span groups_in, Span members_in) {
+          const Span groups = groups_in & groups_out & of_groups;
+          const Span members = members_in & members_out & of_members;
+          if (groups.size() <= 0 || members.size() <= 0) return;
+          Box box;
+          for (int dim = 0; dim < args.dims; ++dim) {
+            const int64_t to = output.strides[dim];
+            const int64_t from = input.strides[dim];
+            if (dim != channel_dim) {
+              box.add({args.sizes[dim], to, from});
+              continue;
+            }
+            const Axis by_group{groups.size(), to, from * args.group_size};
+            const Axis by_member{members.size(), to * args.groups, from};
+            // One side hops between planes. It had better be among few, or else be streamed.
+            const bool reads_in_order =
+                dim > 0 && (members.size() < groups.size() ||
+                            (streams && to * args.element_bytes >= 2 * kShortestStreamedLine));
+            box.add(reads_in_order ? by_member : by_group);
+            box.add(reads_in_order ? by_group : by_member);
+          }
+          const auto address = [&](const View& view, int64_t channel) {
+            return view.data + channel * view.strides[channel_dim] * args.element_bytes;
+          };
+          copy(box, args.element_bytes,
+               address(output, members.begin * args.groups + groups.begin - output_start),
+               address(input, source_of(args, members.begin, groups.begin) - input_start), streams);
+        });
+        input_start += input.channels;
+      }
+    });
+    output_start += output.channels;
+  }
+}
+
+// Two tensors that are joined along their channels, of which the first has number `start`.
+struct Joined {
+  const View* views;
+  int64_t start;
+
+  // The tensor that holds a channel, and the channel's place there. Null if neither does.
+  std::pair<const View*, int64_t> find(int64_t channel) const {
+    channel -= start;
+    for (const View* view = views; channel >= 0 && view != views + 2; channel -= view++->channels) {
+      if (channel < view->channels) return {view, channel};
+    }
+    return {nullptr, 0};
+  }
+
+  std::array<int64_t, 3> bounds() const {
+    return {start, start + views[0].channels, start + views[0].channels + views[1].channels};
+  }
+};
+
+// With channels innermost and dense, the matrix's short side makes the strands of a weave. They
+// change tensors at a few places along the long side, and each stretch between is one weave.
+inline void weave_channels(const CpuArgs& args, const Job& job) {
+  const bool unweaves = args.group_size < args.groups;
+  const auto [count, length] = std::minmax(args.groups, args.group_size);
+  const Joined inputs{args.inputs, 0};
+  const Joined outputs{args.outputs, args.first_channel};
+  const Joined& woven = unweaves ? inputs : outputs;
+  const Joined& strands = unweaves ? outputs : inputs;
+  // Out of cache, the hardware follows few of the strands.
+  const int64_t row_bytes = count * length * args.element_bytes;
+  const int64_t rows_ahead = job.output_bytes < (4 << 20) ? 0 : ceil_div(4 << 10, row_bytes);
+
+  // Weaves every row's stretch. False if it has no kernel, or lies in two woven tensors.
+  const auto try_to_weave = [&](Span stretch) {
+    const WeaveKernel kernel =
+        find_weave_kernel(unweaves, count, stretch.size(), args.element_bytes);
+    const View* view = woven.find(stretch.begin * count).first;
+    if (kernel == nullptr || view == nullptr || view != woven.find(stretch.end * count - 1).first) {
+      return false;
+    }
+    std::pair<const View*, int64_t> places[1 + kMaxStrands] = {woven.find(stretch.begin * count)};
+    for (int strand = 0; strand < count; ++strand) {
+      places[1 + strand] = strands.find(strand * length + stretch.begin);
+    }
+    Extents one_run = kOnes;
+    std::copy_n(args.sizes, 2, one_run.begin());
+    const Grid runs(args.dims, args.sizes, one_run);
+    for (int64_t index = 0; index < runs.size(); ++index) {
+      const Tile run = runs[index];
+      Weave weave{run.extents[1], stretch.size()};
+      for (int at = 0; at <= count; ++at) {
+        const auto [tensor, channel] = places[at];
+        if (tensor == nullptr) continue;
+        (at == 0 ? weave.woven : weave.strands[at - 1]) = {
+            tensor->data + (run.offset(tensor->strides) + channel) * args.element_bytes,
+            tensor->strides[1] * args.element_bytes};
+      }
+      weave.rows_ahead = rows_ahead;
+      kernel(weave);
+    }
+    return true;
+  };
+
+  for (Span stretch{0, 0}; stretch.end < length;) {
+    stretch = {stretch.end, length};
+    const auto cut_at = [&](int64_t place) {
+      if (place > stretch.begin) stretch.end = std::min(stretch.end, place);
+    };
+    for (const int64_t bound : strands.bounds()) cut_at(bound % length);
+    for (const int64_t bound : woven.bounds()) {
+      cut_at(bound / count);
+      cut_at(ceil_div(bound, count));
+    }
+    if (try_to_weave(stretch)) continue;
+    const Span all{0, count};
+    copy_channels(args, job, unweaves ? stretch : all, unweaves ? all : stretch);
+  }
+}
+
+// With channels innermost, they must be dense, and the job all that the outputs hold.
+inline void shuffle_channels(const CpuArgs& args, const Job& job) {
+  // AVX-512 permutes a narrow row, or several, in one step.
+  const bool narrow =
+      kIsa == Isa::AVX512 &&
+      args.groups * args.group_size * std::max(args.element_bytes, 2) <= kRegisterBytes;
+  if (args.channel_dim == 0 && !narrow) return weave_channels(args, job);
+  copy_channels(args, job, {0, args.groups}, {0, args.group_size});
+}
+
+}  // namespace torch_ext::shuffle::inline CPU_CAPABILITY

@@ -1,0 +1,176 @@
+// The arithmetic, on lines along which every operand is dense or constant.
+#pragma once
+
+#include "minmax/cpu_lanes.h"
+#include "minmax/cpu_plan.h"
+#include "minmax/math.h"
+
+namespace torch_ext::minmax::inline CPU_CAPABILITY {
+
+// After so many, a float sum moves to a double, before rounding adds up.
+constexpr int64_t kTermsPerFloatSum = 64;
+
+struct Lines {
+  int64_t count, length;
+  bool streams;  // the dense outputs, around the cache
+  Form forms[kOperands];
+  char* data[kOperands];
+  int64_t strides[kOperands];  // from line to line, in bytes
+};
+
+// The length of a whole register, as a type.
+template <class T>
+using Whole = std::integral_constant<int64_t, Lanes<T>::kCount>;
+
+// Calls step(at, length) for each register's worth of [at, end).
+template <class T, class Step>
+TE_INLINE inline void for_each_register(int64_t at, int64_t end, const Step& step) {
+  for (; at + Whole<T>{} <= end; at += Whole<T>{}) step(at, Whole<T>{});
+  if (at < end) step(at, end - at);
+}
+
+template <class T, class Length>
+TE_INLINE inline void write(void* line, int64_t at, typename Lanes<T>::Stored values, Length length,
+                            bool streams = false) {
+  if constexpr (std::is_class_v<Length>) {
+    streams ? stream(static_cast<T*>(line) + at, values)
+            : store(static_cast<T*>(line) + at, values);
+  } else {
+    store_part(static_cast<T*>(line) + at, values, length * sizeof(T));
+  }
+}
+
+// Shorter lines are not worth aligning.
+template <class T>
+TE_INLINE inline bool is_long(const Lines& lines) {
+  return lines.length * sizeof(T) >= kShortestStreamedLine;
+}
+
+// A constant input is read from one register's worth of copies, so the loops need no branch.
+template <class T>
+class Reader {
+ public:
+  using Stored = typename Lanes<T>::Stored;
+
+  TE_INLINE Reader(const Lines& lines, int input, int64_t line, Stored& copies)
+      : data_(lines.data[input] + line * lines.strides[input]) {
+    if (lines.forms[input] != Form::kConstant) return;
+    // Subtraction, because adding to zero would lose the sign of -0.
+    copies = load<std::remove_reference_t<decltype(copies[0])>>(data_) - Stored{};
+    data_ = reinterpret_cast<const char*>(&copies);
+    moves_ = 0;
+  }
+
+  template <class Length>
+  TE_INLINE typename Lanes<T>::Wide next(Length length) {
+    const char* from = std::exchange(data_, data_ + (length * sizeof(T) & moves_));
+    if constexpr (std::is_class_v<Length>) return Lanes<T>::widen(load<Stored>(from));
+    return Lanes<T>::widen(load_part<Stored>(from, length * sizeof(T)));
+  }
+
+ private:
+  const char* data_;
+  uint64_t moves_ = -1;  // a mask
+};
+
+template <class T, bool kMaximum>
+void forward_lines(const Lines& shared) {
+  const Lines lines = shared;  // a copy, which the stores cannot alias
+  const bool streams = lines.streams && is_long<T>(lines);
+  typename Lanes<T>::Stored copies[2];
+  for (int64_t line = 0; line < lines.count; ++line) {
+    Reader<T> xs(lines, kX, line, copies[kX]);
+    Reader<T> ys(lines, kY, line, copies[kY]);
+    char* result = lines.data[kFirstOutput] + line * lines.strides[kFirstOutput];
+    const auto step = [&](int64_t at, auto length) TE_INLINE {
+      auto x = xs.next(length);
+      const auto y = ys.next(length);
+      for (int part = 0; part < Lanes<T>::kParts; ++part) {
+        x.parts[part] = extremum(x.parts[part], y.parts[part], kMaximum);
+      }
+      write<T>(result, at, Lanes<T>::template narrow<false>(x), length, streams);
+    };
+    const int64_t head = is_long<T>(lines) ? until_aligned(reinterpret_cast<T*>(result)) : 0;
+    if (head > 0) step(0, head);
+    for_each_register<T>(head, lines.length, step);
+  }
+}
+
+// Takes one gradient's terms along a line. Lanes past the line's end are zero, and a buffer of sums
+// has room for them.
+template <class T, bool kRounds>
+class GradientWriter {
+ public:
+  TE_INLINE GradientWriter(const Lines& lines, int side, int64_t line)
+      : form_(lines.forms[kFirstOutput + side]),
+        data_(lines.data[kFirstOutput + side] + line * lines.strides[kFirstOutput + side]),
+        streams_(lines.streams && is_long<T>(lines)) {}
+
+  // The elements before the first aligned one, which are the same in both dense gradients.
+  int64_t head() const {
+    return form_ == Form::kDense ? until_aligned(reinterpret_cast<T*>(data_)) : 0;
+  }
+
+  template <class Length>
+  TE_INLINE void put(int64_t at, typename Lanes<T>::Wide terms, Length length) {
+    if (form_ == Form::kDense) {
+      write<T>(data_, at, Lanes<T>::template narrow<kRounds>(terms), length, streams_);
+    } else if (form_ == Form::kBuffered) {
+      char* sums = data_ + at * sizeof(Accumulator<T>);
+      for (const Part part : terms.parts) {
+        store(sums, load<Part>(sums) + part);
+        sums += sizeof(Part);
+      }
+    } else {
+      total_ += Lanes<T>::kParts == 1 ? terms.parts[0]
+                                      : terms.parts[0] + terms.parts[Lanes<T>::kParts - 1];
+    }
+  }
+
+  TE_INLINE void flush() {
+    if (form_ == Form::kConstant) *reinterpret_cast<Total<T>*>(data_) += sum_lanes(total_);
+    total_ = Part{};
+  }
+
+ private:
+  using Part = typename Lanes<T>::Part;
+
+  Form form_;
+  char* data_;
+  bool streams_;
+  Part total_{};
+};
+
+template <class T, bool kSplitTies>
+void backward_lines(const Lines& shared) {
+  constexpr int64_t kStretch = kTermsPerFloatSum * Lanes<T>::kCount;
+  const Lines lines = shared;  // a copy, which the stores cannot alias
+  typename Lanes<T>::Stored copies[3];
+  for (int64_t line = 0; line < lines.count; ++line) {
+    Reader<T> xs(lines, kX, line, copies[kX]);
+    Reader<T> ys(lines, kY, line, copies[kY]);
+    Reader<T> grads(lines, kGrad, line, copies[kGrad]);
+    GradientWriter<T, kSplitTies> dx(lines, kX, line);
+    GradientWriter<T, kSplitTies> dy(lines, kY, line);
+    const int64_t head = is_long<T>(lines) ? std::max(dx.head(), dy.head()) : 0;
+    for (int64_t begin = 0, end = 0; begin < lines.length; begin = end) {
+      end = begin < head ? head : std::min(begin + kStretch, lines.length);
+      for_each_register<T>(begin, end, [&](int64_t at, auto length) TE_INLINE {
+        auto x = xs.next(length);
+        auto y = ys.next(length);
+        const auto grad = grads.next(length);
+        for (int part = 0; part < Lanes<T>::kParts; ++part) {
+          const auto terms = gradients(x.parts[part], y.parts[part], grad.parts[part], kSplitTies);
+          x.parts[part] = terms.of[kX];
+          y.parts[part] = terms.of[kY];
+        }
+        dx.put(at, x, length);
+        dy.put(at, y, length);
+      });
+      dx.flush();
+      dy.flush();
+    }
+  }
+}
+
+}  // namespace torch_ext::minmax::inline CPU_CAPABILITY

@@ -1,0 +1,159 @@
+// A broadcast input's gradient. Terms go to running sums in the shape of a tile, those to a block's
+// totals, and where several blocks share a total, those to partial totals in memory.
+#pragma once
+
+#include "minmax/cpu_fold.h"
+#include "strided/cpu_threads.h"
+
+namespace torch_ext::minmax::inline CPU_CAPABILITY {
+
+// The part of a tensor that a buffer stands for.
+struct Held {
+  bool covers(const void* other, const Tile& tile) const {
+    bool covered = data == other;
+    for (int dim = 0; covered && dim < tile.dims; ++dim)
+      covered = tile.extents[dim] <= extents[dim];
+    return covered;
+  }
+
+  const void* data = nullptr;
+  Extents extents;
+};
+
+// The extents of a tile, without the dimensions of a bit set.
+inline Extents without(Extents extents, unsigned dims) {
+  for (; dims != 0; dims &= dims - 1) extents[__builtin_ctz(dims)] = 1;
+  return extents;
+}
+
+// `to` may be `totals`.
+template <class T>
+void round_totals(void* to, const Total<T>* totals, int64_t count) {
+  for_each_register<T>(0, count, [&](int64_t at, auto length) TE_INLINE {
+    Accumulator<T> values[Lanes<T>::kCount] = {};
+    for (int lane = 0; lane < length; ++lane) values[lane] = totals[at + lane];
+    write<T>(to, at, Lanes<T>::template narrow<true>(load<typename Lanes<T>::Wide>(values)),
+             length);
+  });
+}
+
+// Where the blocks' totals go. All threads share it.
+template <class T>
+class SummedGradient {
+ public:
+  SummedGradient(const Plan& plan, const Extents& block, const Grid& blocks, int side)
+      : repeats_(plan.operands[kFirstOutput + side].repeats),
+        block_(block),
+        gradient_(static_cast<T*>(plan.args.outputs[side])) {
+    if (repeats_ == 0) return;
+    const int dims = plan.args.dims;
+    totals_per_block = pack_strides(dims, block.data(), repeats_, total_strides.data());
+    count_ = pack_strides(dims, plan.args.sizes, repeats_, strides_.data());
+    parts_ = pack_strides(dims, blocks.counts().data(), ~repeats_, part_strides_.data());
+    if (parts_ == 1) return;
+    partials_ =
+        static_cast<Total<T>*>(plan.args.allocate_scratch(parts_ * count_ * sizeof(Total<T>)));
+  }
+
+  // Overwrites `totals`.
+  void put(const Tile& block, Total<T>* totals) const {
+    const Box box = make_box(block.dims, without(block.extents, repeats_).data(), strides_.data(),
+                             total_strides.data());
+    const int64_t offset = block.offset(strides_.data());
+    if (parts_ == 1) {
+      round_totals<T>(totals, totals, totals_per_block);
+      return copy(box, sizeof(T), gradient_ + offset, totals);
+    }
+    int64_t part = 0;
+    for (int dim = 0; dim < block.dims; ++dim) {
+      part += block.origin[dim] / block_[dim] * part_strides_[dim];
+    }
+    copy(box, sizeof(Total<T>), partials_ + part * count_ + offset, totals);
+  }
+
+  // Once every block is put.
+  void finish() const {
+    if (parts_ == 1) return;
+    constexpr int64_t kStretch = 2048;
+    share_out(ceil_div(count_, kStretch), parts_ * count_ * sizeof(Total<T>),
+              [&](int64_t begin, int64_t end) {
+                for (int64_t first = begin * kStretch; first < end * kStretch; first += kStretch) {
+                  const int64_t count = std::min(kStretch, count_ - first);
+                  Total<T>* totals = partials_ + first;
+                  for (int64_t part = 1; part < parts_; ++part) {
+                    const Total<T>* terms = totals + part * count_;
+#pragma omp simd
+                    for (int64_t at = 0; at < count; ++at) totals[at] += terms[at];
+                  }
+                  round_totals<T>(gradient_ + first, totals, count);
+                }
+              });
+  }
+
+  int64_t totals_per_block = 0;
+  Extents total_strides{};
+
+ private:
+  unsigned repeats_;
+  const Extents& block_;
+  T* gradient_;
+  Total<T>* partials_ = nullptr;
+  int64_t count_ = 0, parts_ = 1;
+  Extents strides_, part_strides_;
+};
+
+// One thread's sums and totals of one gradient.
+template <class T>
+class Summer {
+ public:
+  Summer(const Plan& plan, const SummedGradient<T>& gradient, int side)
+      : operand_(plan.operands[kFirstOutput + side]), gradient_(gradient), dims_(plan.args.dims) {
+    if (operand_.form != Form::kBuffered) return;
+    sum_count_ = product(dims_, without(plan.tile, operand_.skipped).data());
+    terms_per_tile_ = product(dims_, plan.tile.data()) / sum_count_;
+    std::fill_n(sums_, sum_count_ + Lanes<T>::kCount, 0);
+  }
+
+  void begin_block() { std::fill_n(totals_, gradient_.totals_per_block, 0); }
+
+  // Where a tile's lines add their terms. Its origin counts from the block's.
+  void* target(const Tile& tile) {
+    Total<T>* totals = totals_ + tile.offset(gradient_.total_strides.data());
+    if (operand_.form == Form::kConstant) return totals;
+    if (terms_ >= kTermsPerFloatSum || !held_.covers(totals, tile)) {
+      fold();
+      held_ = {totals, tile.extents};
+    }
+    terms_ += terms_per_tile_;
+    return sums_;
+  }
+
+  void end_block(const Tile& block) {
+    fold();
+    gradient_.put(block, totals_);
+  }
+
+ private:
+  void fold() {
+    if (terms_ == 0) return;
+    const Extents extents = without(held_.extents, operand_.skipped);
+    Box box{1, {{extents[0], gradient_.total_strides[0], 1}}};
+    for (int dim = 1; dim < dims_; ++dim) {
+      box.add({extents[dim], gradient_.total_strides[dim], operand_.strides[dim]});
+    }
+    auto* totals = static_cast<Total<T>*>(const_cast<void*>(std::exchange(held_.data, nullptr)));
+    add_to_totals(box, totals, sums_);
+    std::fill_n(sums_, sum_count_, 0);
+    terms_ = 0;
+  }
+
+  const Operand& operand_;
+  const SummedGradient<T>& gradient_;
+  int dims_;
+  int64_t sum_count_ = 0, terms_per_tile_ = 0, terms_ = 0;
+  Held held_;
+  alignas(64) Accumulator<T> sums_[kBufferBytes / sizeof(Accumulator<T>) + Lanes<T>::kCount];
+  alignas(64) Total<T> totals_[kTotalsPerBlock];
+};
+
+}  // namespace torch_ext::minmax::inline CPU_CAPABILITY

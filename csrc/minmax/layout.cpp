@@ -1,0 +1,130 @@
+#include "minmax/layout.h"
+
+#include "core/allocate.h"
+#include "core/launch.h"
+
+namespace torch_ext::minmax {
+namespace {
+
+using at::Tensor;
+using Inputs = c10::ArrayRef<const Tensor*>;
+using Outputs = std::array<const Tensor*, 2>;  // null where there is none
+
+// Fills in the dimensions and inputs, given args.summed. False if there are more than kMaxDims.
+bool describe(const Broadcast<int64_t>& shape, Inputs inputs, Args& args) {
+  const size_t dims = shape.sizes().size();
+  const size_t count = inputs.size();
+  c10::IntArrayRef input_sizes[3];
+  c10::IntArrayRef input_strides[3];
+  for (size_t input = 0; input < count; ++input) {
+    input_sizes[input] = inputs[input]->sizes();
+    input_strides[input] = inputs[input]->strides();
+    args.inputs[input].data = inputs[input]->const_data_ptr();
+  }
+  args.sizes[0] = 1;
+  for (const int64_t dim : shape.order()) {
+    const int64_t size = shape.sizes()[dim];
+    if (size == 1) continue;
+    int64_t strides[3] = {};
+    uint8_t repeats = 0;
+    for (size_t input = 0; input < count; ++input) {
+      const bool broadcast = padded(input_sizes[input], dim, dims, 1) == 1;
+      if (!broadcast) strides[input] = padded(input_strides[input], dim, dims, 0);
+      const bool summed = args.summed == kBoth || std::cmp_equal(args.summed, input);
+      if (input != kGrad && (args.summed == kNone ? strides[input] == 0 : summed && broadcast)) {
+        repeats |= 1 << input;
+      }
+    }
+
+    const int last = args.dims - 1;
+    bool merges = last >= 0 && args.repeats[last] == repeats;
+    for (size_t input = 0; merges && input < count; ++input) {
+      merges = strides[input] == args.inputs[input].strides[last] * args.sizes[last];
+    }
+    if (merges) {
+      args.sizes[last] *= size;
+      continue;
+    }
+    if (args.dims == kMaxDims) return false;
+    for (size_t input = 0; input < count; ++input) {
+      args.inputs[input].strides[args.dims] = strides[input];
+    }
+    args.repeats[args.dims] = repeats;
+    args.sizes[args.dims++] = size;
+  }
+  args.dims = std::max(args.dims, 1);
+  return true;
+}
+
+// False if there are too many dimensions.
+bool try_to_run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs, int summed,
+                bool maximum, bool split_ties) {
+  const Tensor& x = *inputs[kX];
+  Args args{
+      .dtype = x.scalar_type(), .maximum = maximum, .split_ties = split_ties, .summed = summed};
+  if (!describe(shape, inputs, args)) return false;
+  if (maximum && inputs.size() > kGrad) std::swap(args.inputs[kX], args.inputs[kY]);
+  for (const int side : {kX, kY}) {
+    if (outputs[side] != nullptr) args.outputs[side] = outputs[side]->mutable_data_ptr();
+  }
+  c10::SmallVector<Tensor, 2> scratch;
+  const auto allocate_scratch = [&](int64_t bytes) {
+    return scratch.emplace_back(allocate({bytes}, x.options().dtype(at::kByte))).mutable_data_ptr();
+  };
+  args.allocate_scratch = allocate_scratch;
+  launch(x.device(), args);
+  return true;
+}
+
+void run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs, int summed, bool maximum,
+         bool split_ties) {
+  if (try_to_run(shape, inputs, outputs, summed, maximum, split_ties)) return;
+  // Tensors of the full shape have just one dimension.
+  const auto full = [&] { return shape.allocate(shape.sizes(), inputs[kX]->options()); };
+  Tensor copies[3];
+  for (size_t input = 0; input < inputs.size(); ++input) {
+    copies[input] = full().copy_(*inputs[input]);
+  }
+  Tensor terms[2];
+  Outputs targets = outputs;
+  for (const int side : {kX, kY}) {
+    if (summed == side || summed == kBoth) targets[side] = &(terms[side] = full());
+  }
+  const Tensor* dense[] = {&copies[kX], &copies[kY], &copies[kGrad]};
+  try_to_run(shape, {dense, inputs.size()}, targets, kNone, maximum, split_ties);
+  for (const int side : {kX, kY}) {
+    if (terms[side].defined())
+      outputs[side]->copy_(terms[side].sum_to_size(outputs[side]->sizes()));
+  }
+}
+
+}  // namespace
+
+void fill_result(const Broadcast<int64_t>& shape, const Tensor& x, const Tensor& y,
+                 const Tensor& result, bool maximum) {
+  if (result.numel() > 0) run(shape, {&x, &y}, {&result}, kNone, maximum, /*split_ties=*/false);
+}
+
+void fill_gradients(const Broadcast<int64_t>& shape, const Tensor& x, const Tensor& y,
+                    const Tensor& grad, const std::array<Tensor, 2>& grads, bool maximum,
+                    bool split_ties) {
+  Outputs outputs{};
+  int summed = kNone;
+  for (const int side : {kX, kY}) {
+    if (!grads[side].defined()) continue;
+    outputs[side] = &grads[side];
+    if (grads[side].numel() != grad.numel()) summed = summed == kNone ? side : kBoth;
+    if (grad.numel() == 0) grads[side].zero_();
+  }
+  if (grad.numel() == 0) return;
+  const Tensor* inputs[] = {&x, &y, &grad};
+  if (summed == kBoth && runs_cuda_kernels(x.device())) {
+    // A GPU thread keeps a sum in registers, and no order of work lets it keep both.
+    run(shape, inputs, {outputs[kX], nullptr}, kX, maximum, split_ties);
+    run(shape, inputs, {nullptr, outputs[kY]}, kY, maximum, split_ties);
+  } else {
+    run(shape, inputs, outputs, summed, maximum, split_ties);
+  }
+}
+
+}  // namespace torch_ext::minmax

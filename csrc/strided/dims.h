@@ -1,0 +1,8 @@
+#pragma once
+
+namespace torch_ext::strided {
+
+// The dimensions that a kernel takes, once neighbours are merged. A tensor with more is copied.
+constexpr int kMaxDims = 8;
+
+}  // namespace torch_ext::strided
