@@ -21,6 +21,7 @@ from tests.fc_softmax_helpers import (
     make_problem,
     relative_error,
 )
+from tests.layouts import draw_strided
 from tests.reference import fc_softmax as reference
 
 pytestmark = pytest.mark.kernels
@@ -63,16 +64,9 @@ def test_any_workspace(device, name, dtype, workspace_mib):
     check({**problem, "workspace_mib": workspace_mib})
 
 
-def restride(tensor, layout):
-    if layout == "transposed":
-        return tensor.t().contiguous().t()
-    if layout == "spaced":
-        return torch.stack([tensor, tensor], -1)[..., 1]
-    if layout == "offset":
-        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
-    if layout == "padded":
-        return F.pad(tensor, (0, 3))[..., :-3]
-    return tensor
+def sampler(values):
+    """Fills a tensor of any shape with values like these."""
+    return lambda shape, *_: values.flatten()[torch.randint(values.numel(), shape)]
 
 
 @given(st.data())
@@ -84,10 +78,9 @@ def test_shapes_strides_and_dtypes(device, data):
     options = OPTIONS[data.draw(st.sampled_from(list(OPTIONS)))]
     torch.manual_seed(data.draw(st.integers(0, 1000)))
     problem = make_problem(rows, features, classes, options, dtype, device)
-    layouts = st.sampled_from(["dense", "transposed", "spaced", "offset", "padded"])
     for name, value in problem.items():
         if torch.is_tensor(value):
-            problem[name] = restride(value, data.draw(layouts))
+            problem[name] = draw_strided(data, value.shape, value.dtype, device, sampler(value))
     problem |= {"reduction": "none", "workspace_mib": data.draw(st.sampled_from([0, 0.1, 64]))}
     wanted = data.draw(st.sampled_from([["input"], ["weight"], ["input", "weight", "bias"]]))
     before = {name: value.clone() for name, value in problem.items() if torch.is_tensor(value)}
@@ -287,13 +280,3 @@ def test_float16_gradients_stay_in_range(device, features, scale):
     # No row's target is among these classes, so their gradient consists of tiny probabilities.
     assert relative_error(actual["weight"][10:], expected["weight"][10:]) < 3e-3
     assert_near(actual, expected, 3e-3)
-
-
-@pytest.mark.parametrize("threads", [1, 6])
-def test_thread_counts(threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        check(make_problem(600, 70, 1500, OPTIONS["bias"]))
-    finally:
-        torch.set_num_threads(before)

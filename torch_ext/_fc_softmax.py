@@ -8,6 +8,7 @@ from torch.jit import is_scripting
 from torch_ext._library import direct_call
 
 _fc_softmax_loss = direct_call("fc_softmax_loss")
+_PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
 
 def fc_softmax_loss(
@@ -48,7 +49,7 @@ def fc_softmax_loss(
         The loss in float32, or in float64 for float64 inputs.
     """
     if not is_scripting():
-        refuse_dtensors("fc_softmax_loss", input=input, weight=weight, target=target, bias=bias)
+        refuse_dtensors("fc_softmax_loss", input, weight, target, bias)
     arguments = (
         input,
         weight,
@@ -71,8 +72,17 @@ def fc_softmax_loss(
         return _fc_softmax_loss(*arguments)
 
 
-def refuse_dtensors(op: str, **tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
+def refuse_dtensors(
+    op: str, input: Tensor, weight: Tensor, target: Tensor | None, bias: Tensor | None
+) -> None:
+    if (
+        type(input) is Tensor
+        and type(weight) in _PLAIN
+        and type(bias) in _PLAIN
+        and type(target) in _PLAIN
+    ):
+        return
+    for name, tensor in ("input", input), ("weight", weight), ("target", target), ("bias", bias):
         if hasattr(tensor, "device_mesh"):
             raise TypeError(
                 f"{op}: expected {name} to be a plain tensor, but got a DTensor. "

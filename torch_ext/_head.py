@@ -268,12 +268,18 @@ class DistributedFCSoftmax(nn.Module):
             self._fill_buffers()  # those of a head from the meta device are still blank
 
     def _run(self, method: Callable[..., Result], *args: Any) -> Result:
-        refuse_dtensors("DistributedFCSoftmax", input=args[0], weight=self.weight, bias=self.bias)
         if self.group_size == 1 or self.max_rows is not None:
             return method(*args)
         if torch.compiler.is_exporting():
             raise RuntimeError("DistributedFCSoftmax: on several ranks, export needs max_rows")
         return _break_graph_for_want_of_max_rows(method, *args)
+
+    def _layer(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias, whose look-up is a good part of a small call."""
+        weight, bias = self.weight, self.bias
+        if not is_scripting():
+            refuse_dtensors("DistributedFCSoftmax", input, weight, None, bias)
+        return weight, bias
 
     def _is_first_call(self) -> bool:
         if not self._verify_replicas:
@@ -290,11 +296,12 @@ class DistributedFCSoftmax(nn.Module):
         return self.weight.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def _loss(self, input: Tensor, target: Tensor, reduction: str | None) -> tuple[Tensor, Tensor]:
+        weight, bias = self._layer(input)
         arguments = (
             input,
-            self.weight,
+            weight,
             target,
-            self.bias,
+            bias,
             self.class_weight,
             self.reduction if reduction is None else reduction,
             self.ignore_index,
@@ -319,11 +326,12 @@ class DistributedFCSoftmax(nn.Module):
             return _sharded_loss(*arguments)
 
     def _topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        weight, bias = self._layer(input)
         arguments = (
             input,
-            self.weight,
+            weight,
             k,
-            self.bias,
+            bias,
             self.softcap,
             self.cosine_scale,
             float(self.workspace_mib),
@@ -351,7 +359,8 @@ class DistributedFCSoftmax(nn.Module):
         )
 
     def _logits(self, input: Tensor) -> Tensor:
-        layer = self.weight, self.bias, self.softcap, self.cosine_scale, self.shard
+        weight, bias = self._layer(input)
+        layer = weight, bias, self.softcap, self.cosine_scale, self.shard
         verify = self._is_first_call()
         if not is_scripting():
             return _traceable(_head_queries.logits)(input, *layer, self._layout(), verify)
@@ -359,10 +368,11 @@ class DistributedFCSoftmax(nn.Module):
             return _head_queries.logits(input, *layer, self._layout(), verify)
 
     def _embed(self, ids: Tensor) -> Tensor:
+        weight = self._layer(ids)[0]
         if not is_scripting():
-            return _traceable(_head_queries.embed)(ids, self.weight, self.shard, self._layout())
+            return _traceable(_head_queries.embed)(ids, weight, self.shard, self._layout())
         else:
-            return _head_queries.embed(ids, self.weight, self.shard, self._layout())
+            return _head_queries.embed(ids, weight, self.shard, self._layout())
 
     def _check_options(self) -> None:
         """Lets the op judge the options now, on an empty batch of a one-class layer."""

@@ -14,6 +14,7 @@ namespace torch_ext {
 namespace {
 
 constexpr size_t kSmallestBlock = size_t{128} << 10;  // below it, malloc keeps its pages mapped
+constexpr size_t kLeastRoom = size_t{16} << 20;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSmallestReclaimable = size_t{16} << 20;
 
@@ -88,7 +89,8 @@ class BlockCache final : public c10::Allocator {
     }
     live_bytes_ += block->bytes;
     peak_bytes_ = std::max(peak_bytes_, live_bytes_);
-    shrink_to(peak_bytes_ + peak_bytes_ / 4);  // with room for a step's temporaries
+    shrink_to(peak_bytes_ +
+              std::max(peak_bytes_ / 4, kLeastRoom));  // with room for a step's temporaries
     return block;
   }
 

@@ -2,8 +2,10 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "core/needs_autograd.h"
 #include "fc_softmax/internal_op.h"
 #include "fc_softmax/loss.h"
+#include "fc_softmax/topk.h"
 
 namespace torch_ext::fc_softmax {
 namespace {
@@ -15,32 +17,37 @@ MaybeTensor if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;
 }
 
+template <class... Arguments>
+variable_list call_below_autograd(std::string_view group, Arguments&&... arguments) {
+  static const InternalOp<decltype(loss_forward)> op("fc_softmax_forward");
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return op.on(group).call(std::forward<Arguments>(arguments)...);
+}
+
 struct FCSoftmaxLoss : torch::autograd::Function<FCSoftmaxLoss> {
   enum Saved : uint8_t { kInput, kWeight, kBias, kTarget, kClassWeight, kFromForward };
-  static constexpr size_t kArguments = 12;
+  static constexpr size_t kArguments = 13;
 
-  static variable_list forward(AutogradContext* context, const at::Tensor& input,
-                               const at::Tensor& weight, const MaybeTensor& bias,
-                               const at::Tensor& target, const MaybeTensor& class_weight,
-                               const MaybeTensor& shard, const MaybeTensor& noise,
-                               std::string_view group, c10::SymInt rank_rows,
-                               c10::SymInt kept_bytes, c10::ArrayRef<double> reals,
-                               c10::IntArrayRef integers) {
-    static const InternalOp<decltype(loss_forward)> op("fc_softmax_forward");
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    variable_list outputs =
-        op.on(group).call(input, weight, bias, target, class_weight, shard, noise, group,
-                          std::move(rank_rows), std::move(kept_bytes), reals, integers);
+  // The op's other outputs have no gradient. They leave by `outputs`, which is much quicker.
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
+                            const at::Tensor& weight, const MaybeTensor& bias,
+                            const at::Tensor& target, const MaybeTensor& class_weight,
+                            const MaybeTensor& shard, const MaybeTensor& noise,
+                            std::string_view group, c10::SymInt rank_rows, c10::SymInt kept_bytes,
+                            c10::ArrayRef<double> reals, c10::IntArrayRef integers,
+                            variable_list* outputs) {
+    *outputs =
+        call_below_autograd(group, input, weight, bias, target, class_weight, shard, noise, group,
+                            std::move(rank_rows), std::move(kept_bytes), reals, integers);
     variable_list saved{input, weight, bias.value_or(at::Tensor()), target,
                         class_weight.value_or(at::Tensor())};
-    saved.insert(saved.end(), outputs.begin() + kGatheredInput, outputs.end());
+    saved.insert(saved.end(), outputs->begin() + kGatheredInput, outputs->end());
     context->save_for_backward(std::move(saved));
     context->saved_data["group"] = std::string(group);
     context->saved_data["reals"] = reals.vec();
     context->saved_data["integers"] = integers.vec();
-    context->mark_non_differentiable({outputs.begin() + kCorrect, outputs.end()});
     context->set_materialize_grads(false);
-    return outputs;
+    return (*outputs)[kLoss];
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
@@ -73,6 +80,11 @@ variable_list differentiable_forward(const at::Tensor& input, const at::Tensor& 
                                      const MaybeTensor& noise, std::string_view group,
                                      c10::SymInt rank_rows, c10::SymInt kept_bytes,
                                      c10::ArrayRef<double> reals, c10::IntArrayRef integers) {
+  if (!needs_autograd(input) && !needs_autograd(weight) && !(bias && needs_autograd(*bias)) &&
+      !(class_weight && needs_autograd(*class_weight))) {
+    return call_below_autograd(group, input, weight, bias, target, class_weight, shard, noise,
+                               group, std::move(rank_rows), std::move(kept_bytes), reals, integers);
+  }
   // An exported graph holds the options that it was traced with, perhaps without gradients.
   Options options = Options::unpack(reals, integers);
   if (c10::GradMode::is_enabled()) {
@@ -80,10 +92,25 @@ variable_list differentiable_forward(const at::Tensor& input, const at::Tensor& 
     options.weight_grad |= weight.requires_grad();
     options.bias_grad |= bias && bias->requires_grad();
   }
-  const std::vector<int64_t> updated = options.integers();
-  return FCSoftmaxLoss::apply(input, weight, bias, target, class_weight, shard, noise, group,
-                              std::move(rank_rows), std::move(kept_bytes), reals,
-                              c10::IntArrayRef(updated));
+  const auto updated = options.integers();
+  variable_list outputs;
+  at::Tensor loss = FCSoftmaxLoss::apply(input, weight, bias, target, class_weight, shard, noise,
+                                         group, std::move(rank_rows), std::move(kept_bytes), reals,
+                                         c10::IntArrayRef(updated), &outputs);
+  outputs[kLoss] = std::move(loss);
+  return outputs;
+}
+
+// Its results have no gradient.
+std::tuple<at::Tensor, at::Tensor> detached_topk(const at::Tensor& input, const at::Tensor& weight,
+                                                 const MaybeTensor& bias, const at::Tensor& shard,
+                                                 std::string_view group, c10::SymInt rank_rows,
+                                                 c10::ArrayRef<double> reals,
+                                                 c10::IntArrayRef integers) {
+  static const InternalOp<decltype(topk)> op("fc_topk");
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return op.on(group).call(input, weight, bias, shard, group, std::move(rank_rows), reals,
+                           integers);
 }
 
 }  // namespace
@@ -92,10 +119,11 @@ TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
   for (const std::string& name : internal_names("fc_softmax_forward")) {
     library.impl(name.c_str(), TORCH_FN(differentiable_forward));
   }
-  for (const char* op : {"fc_softmax_backward", "fc_topk"}) {
-    for (const std::string& name : internal_names(op)) {
-      library.impl(name.c_str(), torch::autograd::autogradNotImplementedFallback());
-    }
+  for (const std::string& name : internal_names("fc_softmax_backward")) {
+    library.impl(name.c_str(), torch::autograd::autogradNotImplementedFallback());
+  }
+  for (const std::string& name : internal_names("fc_topk")) {
+    library.impl(name.c_str(), TORCH_FN(detached_topk));
   }
 }
 

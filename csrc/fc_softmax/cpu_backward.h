@@ -1,280 +1,254 @@
-// The CPU's backward sweep. For each tile and each group of blocks: the logits' gradient G into
-// scratch, then  grad_weight += G rows  and  grad_rows^T += weight^T G.
+// The CPU's backward sweep. For each block: the gradient G by its dot products, then
+//   the rows' sums += G classes,  and  the classes' sums += G^T rows.
 #pragma once
 
-#include <array>
-#include <numeric>
+#include <cstring>
 
-#include "fc_softmax/cpu_tiles.h"
+#include "fc_softmax/cpu_gradients.h"
+#include "fc_softmax/cpu_worker.h"
 
 namespace torch_ext::fc_softmax {
 inline namespace CPU_CAPABILITY {
 
-// What the threads share.
-template <class Products>
-struct BackwardInputs {
-  using A = typename Products::Acc;
-
-  explicit BackwardInputs(const TileBackward& sweep)
-      : sweep(sweep),
-        layout(sweep),
-        transposed_rows(sweep, layout, true, layout.kept_tiles < layout.tiles),
-        rows(sweep, layout, false, sweep.grad_weight.data != nullptr),
-        max(layout.columns.size(), RowGrad<A>().max),
-        softmax(layout.columns.size()),
-        smoothing(layout.columns.size()) {
-    for (int64_t slot = 0; slot < layout.slots; ++slot) {
-      const auto& grad = static_cast<const RowGrad<A>*>(sweep.row_grads)[layout.rows[slot]];
-      max[slot] = grad.max;
-      softmax[slot] = grad.softmax;
-      smoothing[slot] = grad.smoothing;
-    }
-  }
-
-  const TileBackward& sweep;
-  Layout layout;
-  PackedRows<Products> transposed_rows;
-  PackedRows<Products> rows;
-  std::vector<A> max;  // RowGrad's fields, by slot
-  std::vector<A> softmax;
-  std::vector<A> smoothing;
+template <class A>
+struct BackwardOutputs {
+  const RowGrad<A>* row_grads;
+  Gradient<A> rows;
+  Gradient<A> classes;
+  // Where the rows are the short side, their targets' terms are summed apart. Among the many small
+  // terms of a long sweep, so large a one would cost digits.
+  Sums<A> target_terms;
 };
 
 template <class Products>
-class BackwardWorker {
+class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
+  using Base = Worker<Products, BackwardWorker>;
   using A = typename Products::Acc;
-  using Operand = typename Products::Operand;
   using V = Vec<A>;
-  // A slice of the tile's weights and of their gradient stays in cache for this many blocks.
-  static constexpr int64_t kGroup = 4;
+  using Base::block_, Base::classes_, Base::formula_, Base::plan_, Base::rows_, Base::share_;
+  using Base::height, Base::row_at, Base::width;
+  static constexpr int64_t kPerUnit = Products::kPerUnit;
+  friend Base;
 
  public:
-  // `grad_rows` is [blocks, padded features, kBlockRows], and is added to. It may be null.
-  BackwardWorker(const BackwardInputs<Products>& inputs, bool class_grads, A* grad_rows)
-      : inputs_(inputs),
-        sweep_(inputs.sweep),
-        layout_(inputs.layout),
-        tile_(sweep_, layout_),
-        grad_rows_(grad_rows),
-        weight_grads_(class_grads && sweep_.grad_weight.data != nullptr),
-        bias_grads_(class_grads && sweep_.grad_bias != nullptr),
-        grad_stride_(layout_.stride + kLaneStep),  // no power of two, which would alias in cache
-        grad_vectors_(kTileClasses * grad_stride_),
-        transposed_(layout_.stride * kTileClasses),
-        narrowed_(layout_.stride * kTileClasses) {}
+  BackwardWorker(const Shared<Products>& shared, int64_t index, const BackwardOutputs<A>& outputs)
+      : Base(shared, index),
+        outputs_(outputs),
+        row_sums_(sums_for(plan_.rows, outputs.rows, shared.scratch)),
+        class_sums_(sums_for(plan_.classes, outputs.classes, shared.scratch)),
+        narrowed_(shared.scratch.template take_if<A>(
+            kPerUnit > 1, plan_.block_pitch * this->block_rows() / kPerUnit)) {}
 
-  void run(Range tiles, Range blocks) {
-    for (int64_t index = tiles.begin; index < tiles.end; ++index) {
-      tile_.load(index);
-      const Operand* weights = grad_rows_ != nullptr ? transpose_weights() : nullptr;
-      if (bias_grads_) std::fill_n(bias_lanes_.get(), kTileClasses * V::size(), A(0));
-      for (int64_t first = blocks.begin; first < blocks.end; first += kGroup) {
-        const Range group{first, std::min(first + kGroup, blocks.end)};
-        for (int64_t block = group.begin; block < group.end; ++block) {
-          make_grad_logits(index, block, block - group.begin);
-        }
-        multiply_group(group, weights);
-      }
-      if (weight_grads_ || bias_grads_) store_class_grads();
-    }
-  }
+  const Sums<A>& short_sums() const { return plan_.rows.is_long ? class_sums_ : row_sums_; }
 
  private:
-  int64_t padded_count() const { return round_up(tile_.count, Products::kDepthStep); }
-
-  const Operand* transpose_weights() {
-    const int64_t size = sweep_.features * kTileClasses;
-    if (tile_.count < kTileClasses) std::fill_n(transposed_.get(), size, A(0));
-    transpose(tile_.vectors(), tile_.vector_stride(), transposed_.get(), kTileClasses, tile_.count,
-              sweep_.features);
-    return Products::left(transposed_.get(), size, narrowed_.get());
+  Sums<A> sums_for(const Side& side, const Gradient<A>& gradient, Scratch& scratch) const {
+    return {scratch.take_if<A>(gradient.vectors.data != nullptr, side.held() * plan_.pitch),
+            scratch.take_if<A>(gradient.bias != nullptr, side.held()), plan_.pitch};
   }
 
-  void make_grad_logits(int64_t index, int64_t block, int64_t place) {
-    A* grad = grad_logits_.get() + place * kBlockSize;
-    const A* kept = layout_.template kept_block<A>(sweep_, index, block);
-    if (kept == nullptr) {
-      tile_.multiply_rows(inputs_.transposed_rows, block, grad);
-      tile_.finish_logits(block, grad);
-    }
-    const A* source = kept != nullptr ? kept : grad;
-    if (sweep_.formula.softcap != 0) {
-      differentiate<Source::kCappedLogits>(block, source, grad);
-    } else if (kept != nullptr) {
-      differentiate<Source::kExponentials>(block, source, grad);
-    } else {
-      differentiate<Source::kLogits>(block, source, grad);
-    }
-    tile_.fill_targets(block, grad, 0);
-    if (bias_grads_) add_bias_lanes(block, grad);
-    std::fill(grad + tile_.count * kBlockRows, grad + padded_count() * kBlockRows, A(0));
+  const Gradient<A>& long_gradient() const {
+    return plan_.rows.is_long ? outputs_.rows : outputs_.classes;
+  }
+  Sums<A>& long_sums() { return plan_.rows.is_long ? row_sums_ : class_sums_; }
+  const RowGrad<A>& grad_of(int64_t row) const { return outputs_.row_grads[plan_.source_row(row)]; }
 
-    Operand* scratch = grad_operands_.get() + 2 * place * kBlockSize;
-    if (weight_grads_) as_left_[place] = Products::left(grad, tile_.count * kBlockRows, scratch);
-    if (grad_rows_ != nullptr) {
-      as_right_[place] = Products::right(grad, padded_count(), scratch + kBlockSize);
-    }
+  void begin(Block block) {
+    const bool recomputes = plan_.kept(0, block.classes.begin).exponentials == nullptr;
+    this->long_vectors().load(this->piece_, /*transposes=*/recomputes);
+    long_sums().origin = this->piece_.begin;
   }
 
-  enum class Source : uint8_t { kExponentials, kLogits, kCappedLogits };
+  void visit(Block block) {
+    const auto kept = plan_.kept(block.rows.begin, block.classes.begin);
+    const int64_t products = int{kept.exponentials == nullptr} + int{row_sums_.vectors != nullptr} +
+                             int{class_sums_.vectors != nullptr};
+    this->fetch_next_piece(block, products);
+    this->fetch(long_gradient().vectors, this->piece_);
+    this->fetch_kept(this->next_);
+    if (kept.exponentials == nullptr) this->make_logits(block);
+    differentiate(block, kept);
+    this->exclude(block, 0);
+    std::fill(row_at(block.rows.size()), row_at(height(block)), A(0));
+    if (row_sums_.vectors != nullptr) add_to_rows(block);
+    if (class_sums_.vectors != nullptr) add_to_classes(block);
+    if (class_sums_.bias != nullptr) add_to_bias(block);
+    add_targets();
+  }
 
-  // Writes the gradient by the dot products. A target's entry is garbage.
-  template <Source kSource>
-  void differentiate(int64_t block, const A* source, A* grad) const {
-    const int64_t width = layout_.width(block);
-    const A* max = &inputs_.max[block * kBlockRows];
-    const A* smoothing = &inputs_.smoothing[block * kBlockRows];
-    A softmax[kBlockRows];
-    for (int64_t lane = 0; lane < width; lane += V::size()) {
-      V factor = V::loadu(&inputs_.softmax[block * kBlockRows + lane]);
-      if constexpr (kSource == Source::kExponentials) {
-        factor *= exp_of(V::loadu(source + kBlockSize + lane) - V::loadu(max + lane));
-      }
-      factor.store(softmax + lane);
-    }
-    const V inverse_cap(1 / A(sweep_.formula.softcap));
-    const int64_t count = tile_.count;
-    for (int64_t i = 0; i < count; ++i) {
-      const V scale(tile_.scale[i]);
-      const V minus_weight(tile_.class_weight != nullptr ? -tile_.class_weight[i] : -1);
-      for (int64_t lane = 0; lane < width; lane += V::size()) {
-        const V stored = V::loadu(source + i * kBlockRows + lane);
-        V value = stored;
-        if constexpr (kSource != Source::kExponentials) {
-          value = exp_of(stored - V::loadu(max + lane));
+  void end(Range piece) {
+    write_gradient(plan_, this->long_vectors(), c10::ArrayRef(&long_sums(), 1), piece,
+                   long_gradient());
+  }
+
+  // Writes G into the block. A target's entry is garbage.
+  void differentiate(Block block, const typename Plan<Products>::KeptBlock& kept) {
+    const typename Base::ClassValues weights(plan_.sweep.class_weight, block.classes, 1);
+    const A* scales = classes_.scale(block.classes.begin);
+    const int64_t end = width(block);
+    const A cap = A(formula_.softcap);
+    for (int64_t first = 0; first < block.rows.size(); first += kLanes<A>) {
+      const int64_t rows = std::min(kLanes<A>, block.rows.size() - first);
+      A rescaling[kLanes<A>] = {};  // from the kept maxima to the final ones
+      if (kept.exponentials != nullptr) {
+        for (int64_t i = 0; i < rows; ++i) {
+          rescaling[i] = kept.maxima[first + i] - grad_of(block.rows.begin + first + i).max;
         }
-        value = at::vec::fmadd(value, V::loadu(softmax + lane),
-                               minus_weight * V::loadu(smoothing + lane));
-        if constexpr (kSource == Source::kCappedLogits) {
-          const V ratio = stored * inverse_cap;
-          value *= V(1) - ratio * ratio;
+        exp_of(V::loadu(rescaling)).store(rescaling);
+      }
+      for (int64_t row = first; row < first + rows; ++row) {
+        const RowGrad<A> grad = grad_of(block.rows.begin + row);
+        const A row_scale = this->logit_scale(block.rows.begin + row);
+        const V minus_smoothing(-grad.smoothing * row_scale);
+        const auto grad_at = [&](int64_t at, V exponential, V softmax) {
+          return at::vec::fmadd(exponential, softmax, weights.at(at) * minus_smoothing) *
+                 V::loadu(scales + at);
+        };
+        A* out = row_at(row);
+        if (kept.exponentials != nullptr) {
+          const V softmax(grad.softmax * rescaling[row - first] * row_scale);
+          const auto* exponentials = kept.exponentials + row * plan_.classes.piece;
+          for (int64_t at = 0; at < end; at += kLanes<A>) {
+            grad_at(at, load_widened(exponentials + at), softmax).store(out + at);
+          }
+          continue;
         }
-        (value * scale).store(grad + i * kBlockRows + lane);
+        for (int64_t at = 0; at < end; at += kLanes<A>) {
+          const V logit = V::loadu(out + at);
+          const V value = grad_at(at, exp_of(logit - V(grad.max)), V(grad.softmax * row_scale));
+          (cap != 0 ? value * slope_of(logit, cap) : value).store(out + at);
+        }
       }
     }
   }
 
-  void add_bias_lanes(int64_t block, const A* grad) {
-    for (int64_t i = 0; i < tile_.count; ++i) {
-      V sum = V::loadu(bias_lanes_.get() + i * V::size());
-      for (int64_t lane = 0; lane < layout_.width(block); lane += V::size()) {
-        sum += V::loadu(grad + i * kBlockRows + lane);
+  void add_to_rows(Block block) {
+    const int64_t pitch = plan_.block_pitch / kPerUnit;
+    const int64_t depth = kPerUnit > 1 ? width(block) / kPerUnit : block.classes.size();
+    for (int64_t row = 0; kPerUnit > 1 && row < height(block); ++row) {
+      const A* from = row_at(row);
+      A* to = narrowed_ + row * pitch;
+      for (int64_t at = 0; at < depth; at += kLanes<A>) {
+        Products::along(from + at * kPerUnit, kPerUnit * kLanes<A>).store(to + at);
       }
-      sum.store(bias_lanes_.get() + i * V::size());
+    }
+    Products::multiply({height(block), plan_.width, depth, pitch, classes_.right_pitch(),
+                        plan_.pitch, block.classes.begin != share_.classes.begin},
+                       kPerUnit > 1 ? narrowed_ : block_, classes_.right(block.classes.begin),
+                       row_sums_.vector(block.rows.begin), this->ahead_);
+  }
+
+  void add_to_classes(Block block) {
+    const int64_t pitch = plan_.block_pitch;
+    ProductShape shape{block.classes.size(),
+                       plan_.width,
+                       height(block) / kPerUnit,
+                       1,
+                       rows_.right_pitch(),
+                       plan_.pitch,
+                       block.rows.begin != share_.rows.begin,
+                       pitch};
+    if constexpr (kPerUnit > 1) {  // whose left operand has to be row-major
+      shape.rows = width(block);
+      shape.a_stride = this->block_rows() / kPerUnit;
+      shape.a_depth_stride = 1;
+      for (int64_t unit = 0; unit < shape.depth; unit += kLanes<A>) {
+        for (int64_t at = 0; at < shape.rows; at += kLanes<A>) {
+          const A* from = row_at(unit * kPerUnit) + at;
+          transpose_square(
+              [=](int64_t i) {
+                return Products::across(V::loadu(from + 2 * i * pitch),
+                                        V::loadu(from + (2 * i + 1) * pitch));
+              },
+              narrowed_ + at * shape.a_stride + unit, shape.a_stride);
+        }
+      }
+    }
+    Products::multiply(shape, kPerUnit > 1 ? narrowed_ : block_, rows_.right(block.rows.begin),
+                       class_sums_.vector(block.classes.begin), this->ahead_);
+  }
+
+  void add_to_bias(Block block) {
+    A* sums = class_sums_.bias_at(block.classes.begin);
+    for (int64_t at = 0; at < width(block); at += kLanes<A>) {
+      V sum(0);
+      for (int64_t row = 0; row < block.rows.size(); ++row) sum += V::loadu(row_at(row) + at);
+      (block.rows.begin == share_.rows.begin ? sum : sum + V::loadu(sums + at)).store(sums + at);
     }
   }
 
-  void multiply_group(Range group, const Operand* weights) {
-    for (int64_t feature = 0; feature < sweep_.features; feature += kBlockRows) {
-      const int64_t span = std::min(kBlockRows, sweep_.features - feature);
-      for (int64_t block = group.begin; weight_grads_ && block < group.end; ++block) {
-        multiply({tile_.count, round_up(span, kLaneStep), layout_.width(block), kBlockRows,
-                  kBlockRows, grad_stride_, block > 0},
-                 as_left_[block - group.begin], inputs_.rows.at(block, feature),
-                 grad_vectors_.get() + feature);
+  void add_targets() {
+    const Sums<A>& row_sums = plan_.rows.is_long ? row_sums_ : outputs_.target_terms;
+    for (const auto target : this->targets()) {
+      const auto [row, column] = target;
+      A grad = grad_of(row).target;
+      if (formula_.bends_target()) {
+        grad *= this->measure(target).slope * *rows_.scale(row) * *classes_.scale(column);
       }
-      for (int64_t block = group.begin; weights != nullptr && block < group.end; ++block) {
-        multiply({span, layout_.width(block), padded_count(), kTileClasses, kBlockRows, kBlockRows,
-                  true},
-                 weights + feature * kTileClasses, as_right_[block - group.begin],
-                 grad_rows_ + (block * layout_.stride + feature) * kBlockRows);
+      if (row_sums.vectors != nullptr) {
+        add_scaled(row_sums.vector(row), classes_.plain(column), grad, plan_.width);
       }
+      if (class_sums_.vectors != nullptr) {
+        add_scaled(class_sums_.vector(column), rows_.plain(row), grad, plan_.width);
+      }
+      if (class_sums_.bias != nullptr) *class_sums_.bias_at(column) += grad;
     }
   }
 
-  void store_class_grads() {
-    const int64_t features = sweep_.features;
-    for (int64_t i = 0; i < tile_.count; ++i) {
-      if (bias_grads_) {
-        const A* lanes = bias_lanes_.get() + i * V::size();
-        static_cast<A*>(sweep_.grad_bias)[tile_.first + i] = std::reduce(lanes, lanes + V::size());
-      }
-      if (!weight_grads_) continue;
-      A* grad = grad_vectors_.get() + i * grad_stride_;
-      if (layout_.blocks == 0) std::fill_n(grad, features, A(0));
-      if (sweep_.formula.cosine_scale != 0) {  // normalisation drops the radial part
-        const A* vector = tile_.vectors() + i * tile_.vector_stride();
-        const A inverse = tile_.inverse_norms[i];
-        const A radial = dot(vector, grad, features) * inverse * inverse;
-        for (int64_t k = 0; k < features; ++k) grad[k] -= radial * vector[k];
-      }
-      transfer_row<true>(sweep_.grad_weight, tile_.first + i, grad, features);
-    }
-  }
-
-  const BackwardInputs<Products>& inputs_;
-  const TileBackward& sweep_;
-  const Layout& layout_;
-  Tile<Products> tile_;
-  A* grad_rows_;
-  bool weight_grads_;
-  bool bias_grads_;
-  int64_t grad_stride_;
-  Buffer<A> grad_vectors_;
-  Buffer<A> transposed_;
-  Buffer<Operand> narrowed_;
-  Buffer<A> grad_logits_{kGroup * kBlockSize};
-  Buffer<Operand> grad_operands_{2 * kGroup * kBlockSize};
-  Buffer<A> bias_lanes_{kTileClasses * V::size()};
-  std::array<const Operand*, kGroup> as_left_{};
-  std::array<const Operand*, kGroup> as_right_{};
+  const BackwardOutputs<A>& outputs_;
+  Sums<A> row_sums_;
+  Sums<A> class_sums_;
+  A* narrowed_;  // G as a left operand, if that takes a conversion
 };
 
-// Sums `copies` of the transposed row gradients into grad_operand.
-template <class A>
-void store_row_grads(const TileBackward& sweep, const Layout& layout, A* grad_rows,
-                     int64_t copies) {
-  const int64_t size = layout.stride * kBlockRows;
-  at::parallel_for(0, layout.blocks, 4, [&](int64_t begin, int64_t end) {
-    const Buffer<A> rows(size);
-    for (int64_t block = begin; block < end; ++block) {
-      A* sum = grad_rows + block * size;
-      for (int64_t copy = 1; copy < copies; ++copy) {
-        const A* part = sum + copy * layout.blocks * size;
-        for (int64_t i = 0; i < size; ++i) sum[i] += part[i];
-      }
-      transpose(sum, kBlockRows, rows.get(), layout.stride, layout.stride, kBlockRows);
-      for (int64_t lane = 0; lane < layout.slots_in(block); ++lane) {
-        transfer_row<true>(sweep.grad_operand, layout.rows[block * kBlockRows + lane],
-                           rows.get() + lane * layout.stride, sweep.features);
-      }
-    }
-  });
+inline void zero_row(const Matrix& matrix, int64_t row, int64_t features) {
+  if (matrix.data == nullptr) return;
+  std::memset(matrix.only(row).data, 0, features * matrix.element_bytes());
 }
 
 template <class Products>
 void sweep_backward(const TileBackward& sweep) {
   using A = typename Products::Acc;
-  using Worker = BackwardWorker<Products>;
-  const BackwardInputs<Products> inputs(sweep);
-  const Layout& layout = inputs.layout;
-  const bool class_grads = sweep.grad_weight.data != nullptr || sweep.grad_bias != nullptr;
-  const int64_t size =
-      sweep.grad_operand.data != nullptr ? layout.blocks * layout.stride * kBlockRows : 0;
-
-  // Threads that split the classes each need a copy of the rows' gradient. Where many copies would
-  // outgrow the weight itself, that gradient gets a second pass, which splits the rows.
-  const bool second_pass = layout.workers > 4 && layout.workers * layout.slots > sweep.classes &&
-                           layout.blocks >= layout.workers && size > 0;
-  const int64_t copies = second_pass ? 1 : layout.workers;
-  const Buffer<A> grad_rows(copies * size);
-
-  if (class_grads || !second_pass) {
-    for_each_worker<Products>(layout.workers, [&](int64_t worker) {
-      A* copy = size == 0 || second_pass ? nullptr : grad_rows.get() + worker * size;
-      if (copy != nullptr) std::fill_n(copy, size, A(0));
-      Worker(inputs, class_grads, copy)
-          .run(share_of(layout.tiles, worker, layout.workers), {0, layout.blocks});
-    });
+  constexpr int64_t kBlockRows = 192;  // the depth of the classes' product
+  Scratch scratch;
+  const Plan<Products> plan(sweep, Phase::Backward, kBlockRows, scratch);
+  BackwardOutputs<A> outputs{static_cast<const RowGrad<A>*>(sweep.row_grads),
+                             {sweep.grad_input, nullptr, A(sweep.input_factor)},
+                             {sweep.grad_weight, static_cast<A*>(sweep.grad_bias), 1}};
+  outputs.rows.vectors.row_ids = plan.rows.matrix.row_ids;
+  for (int64_t row = 0; plan.rows.count < sweep.rows && row < sweep.rows; ++row) {
+    if (sweep.columns[row] == kIgnored) zero_row(sweep.grad_input, row, sweep.features);
   }
-  if (second_pass) {
-    std::fill_n(grad_rows.get(), size, A(0));
-    for_each_worker<Products>(layout.workers, [&](int64_t worker) {
-      Worker(inputs, false, grad_rows.get())
-          .run({0, layout.tiles}, share_of(layout.blocks, worker, layout.workers));
-    });
+  if (plan.rows.count == 0) {
+    for (int64_t column = 0; column < sweep.classes; ++column) {
+      zero_row(sweep.grad_weight, column, sweep.features);
+      if (outputs.classes.bias != nullptr) outputs.classes.bias[column] = 0;
+    }
+    return;
   }
-  if (size > 0) store_row_grads(sweep, layout, grad_rows.get(), copies);
+
+  const bool input_grad = sweep.grad_input.data != nullptr;
+  const bool weight_grad = sweep.grad_weight.data != nullptr;
+  if (input_grad && !plan.rows.is_long) {
+    const int64_t size = plan.rows.count * plan.pitch;
+    outputs.target_terms = {scratch.take<A>(size), nullptr, plan.pitch};
+    std::fill_n(outputs.target_terms.vectors, size, A(0));
+  }
+  const bool recomputes = !plan.keeps_all();
+  const bool values = recomputes || sweep.formula.bends_target();
+  const Shared<Products> shared(
+      plan, {.values = values, .left = recomputes, .right = weight_grad},
+      {.values = values, .right = input_grad, .transposed = recomputes && !plan.thin}, scratch);
+  const auto workers = BackwardWorker<Products>::run_all(shared, outputs);
+
+  c10::SmallVector<Sums<A>, 4> parts;
+  for (const auto& worker : workers) parts.push_back(worker.short_sums());
+  if (outputs.target_terms.vectors != nullptr) parts.push_back(outputs.target_terms);
+  const Gradient<A>& gradient = plan.rows.is_long ? outputs.classes : outputs.rows;
+  if (gradient.vectors.data == nullptr && gradient.bias == nullptr) return;
+  for_vector_ranges(plan.short_side().count, plan.features, [&](Range range) {
+    write_gradient(plan, shared.vectors, c10::ArrayRef<Sums<A>>(parts), range, gradient);
+  });
 }
 
 }  // namespace CPU_CAPABILITY

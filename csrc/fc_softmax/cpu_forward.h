@@ -1,173 +1,189 @@
-// The CPU's forward sweep. Each thread takes a range of tiles, and all rows for each.
+// The CPU's forward sweep: each row's statistics, and for topk its best logits.
 #pragma once
 
-#include <utility>
-
-#include "fc_softmax/cpu_tiles.h"
+#include "fc_softmax/cpu_best.h"
+#include "fc_softmax/cpu_worker.h"
 
 namespace torch_ext::fc_softmax {
 inline namespace CPU_CAPABILITY {
 
-// The largest logits of one row so far, as a heap with the worst on top.
-template <class A>
-class Best {
- public:
-  using Entry = std::pair<A, int64_t>;
-
-  bool wants(A logit, int64_t capacity) const {
-    return std::ssize(entries) < capacity || logit > entries.front().first;
-  }
-
-  void offer(A logit, int64_t column, int64_t capacity) {
-    if (!wants(logit, capacity)) return;
-    const auto better = [](const Entry& a, const Entry& b) { return a.first > b.first; };
-    if (std::ssize(entries) == capacity) {
-      std::pop_heap(entries.begin(), entries.end(), better);
-      entries.pop_back();
-    }
-    entries.emplace_back(logit, column);
-    std::push_heap(entries.begin(), entries.end(), better);
-  }
-
-  std::vector<Entry> entries;
-};
-
 template <class Products>
-class ForwardWorker {
+class ForwardWorker : public Worker<Products, ForwardWorker<Products>> {
+  using Base = Worker<Products, ForwardWorker>;
   using A = typename Products::Acc;
   using V = Vec<A>;
+  using Base::exclude, Base::row_at, Base::width;
+  using Base::formula_, Base::plan_;
+  friend Base;
 
  public:
-  ForwardWorker(const TileForward& sweep, const Layout& layout)
-      : max(layout.columns.size(), kLowest<A>),
-        exp_sum(layout.columns.size()),
-        logit_sum(layout.columns.size()),
-        best(sweep.best_count > 0 ? layout.slots : 0),
+  ForwardWorker(const Shared<Products>& shared, int64_t index, const TileForward& sweep)
+      : Base(shared, index),
         sweep_(sweep),
-        layout_(layout) {}
+        held_(round_up(plan_.rows.held(), kLanes<A>)),
+        max_(shared.scratch.template take<A>(3 * held_)),
+        exp_sum_(max_ + held_),
+        logit_sum_(exp_sum_ + held_),
+        best_(held_, sweep.best_count, sweep.classes, shared.scratch) {}
 
-  void run(const PackedRows<Products>& rows, Range tiles) {
-    Tile<Products> tile(sweep_, layout_);
-    const Buffer<A> scratch(kBlockSize);
-    A* logits = scratch.get();
-    for (int64_t index = tiles.begin; index < tiles.end; ++index) {
-      tile.load(index);
-      for (int64_t block = 0; block < layout_.blocks; ++block) {
-        tile.multiply_rows(rows, block, logits);
-        tile.finish_logits(block, logits);
-        if (sweep_.formula.label_smoothing != 0) add_logits(tile, block, logits);
-        tile.fill_targets(block, logits, kMasked<A>);
-        A block_max[kBlockRows];
-        find_max(tile.count, block, logits, block_max);
-        if (!best.empty()) offer_best(tile, block, logits, block_max);
-        add_exponentials(tile.count, block, logits, block_max,
-                         layout_.kept_block<A>(sweep_, index, block));
+  // Writes the results for these rows, over the classes of all the given workers.
+  void finish(Range rows, c10::ArrayRef<ForwardWorker> workers) {
+    const int64_t count = sweep_.best_count;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t at = row - origin_;
+      RowStats<A> others{max_[at], exp_sum_[at], logit_sum_[at]};
+      for (const ForwardWorker& worker : workers) {
+        if (&worker == this) continue;
+        others.merge({worker.max_[at], worker.exp_sum_[at], worker.logit_sum_[at]});
+        if (count > 0) best_.absorb(at, worker.best_);
       }
+      RowStats<A>& stats = stats_of(row);
+      stats = {others.max, others.exp_sum, others.logit_sum, stats.target,
+               stats.target_without_margin};
+      if (count == 0) continue;
+      const int64_t first = plan_.source_row(row) * count;
+      best_.write(at, static_cast<A*>(sweep_.best_logits) + first, sweep_.best_columns + first);
     }
   }
-
-  // By slot, over this worker's tiles.
-  std::vector<A> max;
-  std::vector<A> exp_sum;
-  std::vector<A> logit_sum;
-  std::vector<Best<A>> best;
 
  private:
-  void add_logits(const Tile<Products>& tile, int64_t block, A* logits) {
-    tile.fill_targets(block, logits, 0);
-    for (int64_t lane = 0; lane < layout_.width(block); lane += V::size()) {
-      V sum(0);
-      for (int64_t i = 0; i < tile.count; ++i) {
-        const V weight(tile.class_weight != nullptr ? tile.class_weight[i] : 1);
-        sum = at::vec::fmadd(V::loadu(logits + i * kBlockRows + lane), weight, sum);
-      }
-      A* total = &logit_sum[block * kBlockRows + lane];
-      (V::loadu(total) + sum).store(total);
+  RowStats<A>& stats_of(int64_t row) const {
+    return static_cast<RowStats<A>*>(sweep_.stats)[plan_.source_row(row)];
+  }
+
+  void begin(Block block) {
+    this->long_vectors().load(this->piece_);
+    if (block.classes.begin != this->share_.classes.begin) return;
+    origin_ = block.rows.begin;
+    std::fill_n(max_, held_, kLowest<A>);
+    std::fill_n(exp_sum_, 2 * held_, A(0));
+    best_.clear(held_);
+  }
+
+  void visit(Block block) {
+    this->fetch_next_piece(block, 1);
+    this->fetch_kept(block);
+    this->make_logits(block);
+    if (formula_.label_smoothing != 0) {
+      exclude(block, 0);
+      add_logits(block);
+    }
+    exclude(block, kMasked<A>);
+    for (const auto target : this->targets()) {
+      const TargetLogit<A> logit = this->measure(target);
+      stats_of(target.row).target = logit.value;
+      stats_of(target.row).target_without_margin = logit.without_margin;
+    }
+    for (int64_t first = block.rows.begin; first < block.rows.end; first += kLanes<A>) {
+      add_exponentials({block.rows.piece_at(first, kLanes<A>), block.classes},
+                       row_at(first - block.rows.begin));
     }
   }
 
-  // A NaN may get lost here; the sum of exponentials keeps it.
-  void find_max(int64_t count, int64_t block, const A* logits, A* block_max) const {
-    for (int64_t lane = 0; lane < layout_.width(block); lane += V::size()) {
-      const auto row = [&](int64_t i) { return V::loadu(logits + i * kBlockRows + lane); };
-      V largest = row(count - 1);
-      for (int64_t i = 0; i + 1 < count; i += 2) {
-        largest = at::vec::clamp_min(at::vec::clamp_min(row(i), row(i + 1)), largest);
-      }
-      largest.store(block_max + lane);
+  void end(Range piece) {
+    if (plan_.rows.is_long) finish(piece, {});
+  }
+
+  void add_logits(Block block) {
+    const typename Base::ClassValues weights(sweep_.class_weight, block.classes, 1);
+    for (int64_t row = block.rows.begin; row < block.rows.end; ++row) {
+      logit_sum_[row - origin_] +=
+          dot(row_at(row - block.rows.begin), weights.padded, width(block));
     }
   }
 
-  void offer_best(const Tile<Products>& tile, int64_t block, const A* logits, const A* block_max) {
-    for (int64_t lane = 0; lane < layout_.slots_in(block); ++lane) {
-      Best<A>& row = best[block * kBlockRows + lane];
-      if (!row.wants(block_max[lane], sweep_.best_count)) continue;
-      for (int64_t i = 0; i < tile.count; ++i) {
-        row.offer(logits[i * kBlockRows + lane], tile.first + i, sweep_.best_count);
+  // For up to kLanes rows, whose running values then make one vector.
+  void add_exponentials(Block strip, const A* logits) {
+    const int64_t rows = strip.rows.size();
+    const int64_t end = width(strip);
+    const int64_t pitch = plan_.block_pitch;
+    const int64_t at = strip.rows.begin - origin_;
+    // A NaN may get lost among the maxima; the sum of exponentials keeps it.
+    const auto larger = [](V a, V b) { return at::vec::clamp_min(a, b); };
+    const auto by_row = [&](int row) { return by_row_[row]; };
+    for (int64_t row = 0; row < rows; ++row) {
+      const A* values = logits + row * pitch;
+      V largest = V::loadu(values);
+      for (int64_t i = kLanes<A>; i < end; i += kLanes<A>) {
+        largest = larger(V::loadu(values + i), largest);
       }
+      by_row_[row] = largest;
     }
-  }
+    const V strip_max = fold_each<kLanes<A>>(by_row, larger);
+    if (sweep_.best_count > 0) offer_best(strip, logits, strip_max);
+    const V before = V::loadu(max_ + at);
+    const V after = larger(strip_max, before);
+    after.store(max_ + at);
 
-  // A kept block gets the exponentials, or under a softcap the logits, whose slope backward needs.
-  void add_exponentials(int64_t count, int64_t block, const A* logits, const A* block_max,
-                        A* kept) {
-    const int64_t width = layout_.width(block);
-    A* running_max = &max[block * kBlockRows];
-    A* running_sum = &exp_sum[block * kBlockRows];
-    for (int64_t lane = 0; lane < width; lane += V::size()) {
-      const V before = V::loadu(running_max + lane);
-      const V after = at::vec::clamp_min(V::loadu(block_max + lane), before);
-      after.store(running_max + lane);
-      (V::loadu(running_sum + lane) * exp_of(before - after)).store(running_sum + lane);
-    }
-    if (kept != nullptr && sweep_.formula.softcap != 0) {
-      std::copy_n(logits, count * kBlockRows, std::exchange(kept, nullptr));
-    }
-    if (kept != nullptr) std::copy_n(running_max, width, kept + kBlockSize);
-    for (int64_t lane = 0; lane < width; lane += V::size()) {
-      const V largest = V::loadu(running_max + lane);
-      V sum(0);
+    const auto kept = plan_.kept(strip.rows.begin, strip.classes.begin);
+    const auto sum_rows = [&](const auto& keep) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const V max(max_[at + row]);
+        const A* values = logits + row * pitch;
+        V sum(0);
 #pragma GCC unroll 4
-      for (int64_t at = lane; at < count * kBlockRows; at += kBlockRows) {
-        const V exponential = exp_of(V::loadu(logits + at) - largest);
-        sum += exponential;
-        if (kept != nullptr) exponential.store(kept + at);
+        for (int64_t i = 0; i < end; i += kLanes<A>) {
+          const V logit = V::loadu(values + i);
+          const V exponential = exp_of(logit - max);
+          sum += exponential;
+          keep(row, i, logit, exponential);
+        }
+        by_row_[row] = sum;
       }
-      (V::loadu(running_sum + lane) + sum).store(running_sum + lane);
+    };
+    if (kept.exponentials == nullptr) {
+      sum_rows([](int64_t, int64_t, V, V) {});
+    } else {
+      after.store(kept.maxima, rows);
+      const A cap = A(formula_.softcap);
+      sum_rows([cap, to = kept.exponentials, pitch = plan_.classes.piece](int64_t row, int64_t i,
+                                                                          V logit, V exponential) {
+        // The slope at a masked logit would be infinite.
+        if (cap != 0) exponential *= at::vec::clamp_min(slope_of(logit, cap), V(0));
+        store_narrowed(exponential, to + row * pitch + i);
+      });
+    }
+    at::vec::fmadd(V::loadu(exp_sum_ + at), exp_of(before - after),
+                   fold_each<kLanes<A>>(by_row, std::plus()))
+        .store(exp_sum_ + at);
+  }
+
+  void offer_best(Block strip, const A* logits, V strip_max) {
+    A maxima[kLanes<A>];
+    strip_max.store(maxima);
+    for (int64_t i = 0; i < strip.rows.size(); ++i) {
+      const int64_t row = strip.rows.begin - origin_ + i;
+      if (!best_.wants(row, maxima[i])) continue;
+      best_.offer(row, logits + i * plan_.block_pitch, strip.classes.size(), strip.classes.begin);
     }
   }
 
   const TileForward& sweep_;
-  const Layout& layout_;
+  int64_t held_;
+  int64_t origin_ = 0;  // the first row of those that the arrays hold
+  A* max_;
+  A* exp_sum_;
+  A* logit_sum_;
+  BestLists<A> best_;
+  V by_row_[kLanes<A>] = {};
 };
 
 template <class Products>
 void sweep_forward(const TileForward& sweep) {
-  using A = typename Products::Acc;
-  const Layout layout(sweep);
-  const PackedRows<Products> rows(sweep, layout, /*transposed=*/true);
-  std::vector<ForwardWorker<Products>> workers(layout.workers, {sweep, layout});
-  for_each_worker<Products>(layout.workers, [&](int64_t worker) {
-    workers[worker].run(rows, share_of(layout.tiles, worker, layout.workers));
-  });
-
-  at::parallel_for(0, layout.slots, 256, [&](int64_t begin, int64_t end) {
-    for (int64_t slot = begin; slot < end; ++slot) {
-      const int64_t row = layout.rows[slot];
-      Best<A> best;
-      for (const auto& worker : workers) {
-        static_cast<RowStats<A>*>(sweep.stats)[row].merge(
-            {worker.max[slot], worker.exp_sum[slot], worker.logit_sum[slot]});
-        if (sweep.best_count == 0) continue;
-        for (const auto& [logit, column] : worker.best[slot].entries) {
-          best.offer(logit, column, sweep.best_count);
-        }
-      }
-      for (int64_t at = row * sweep.best_count; const auto& [logit, column] : best.entries) {
-        static_cast<A*>(sweep.best_logits)[at] = logit;
-        sweep.best_columns[at++] = column;
-      }
-    }
+  constexpr int64_t kBlockRows = 48;  // the block stays in the first-level cache
+  Scratch scratch;
+  const Plan<Products> plan(sweep, Phase::Forward, kBlockRows, scratch);
+  if (plan.rows.count == 0) return;
+  const Shared<Products> shared(plan, {.left = true}, {.values = true, .transposed = !plan.thin},
+                                scratch);
+  auto workers = ForwardWorker<Products>::run_all(shared, sweep);
+  if (plan.rows.is_long) return;
+  // Each worker finishes some rows, with its own scratch for their lists.
+  const int64_t worth_threads = sweep.best_count > 0 ? 1024 / (sweep.best_count + 8) : 512;
+  const int64_t parts = plan.rows.count > worth_threads ? plan.workers : 1;
+  at::parallel_for(0, parts, 1, [&](int64_t begin, int64_t end) {
+    workers[begin].finish({plan.rows.count * begin / parts, plan.rows.count * end / parts},
+                          workers);
   });
 }
 

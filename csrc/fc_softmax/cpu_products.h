@@ -1,108 +1,162 @@
-// Small single-threaded matrix products, C = A B or C += A B, all row-major.
+// Small single-threaded matrix products, in the accumulator's type or in bfloat16.
 //
-// A policy names the accumulator and operand types, and turns accumulator-typed data into a left
-// or right operand: in `scratch` if that takes a conversion, and otherwise in place.
+// A policy's operands are arrays of *units*. A unit has the accumulator's size, and holds kPerUnit
+// values that follow each other in depth. Shapes and strides count units.
 #pragma once
 
-#include <c10/util/BFloat16.h>
+#include <utility>
 
-#include <algorithm>
-#include <cstdint>
-
-#ifdef CPU_CAPABILITY_AVX512
-#include <immintrin.h>
-#endif
-
-#include "fc_softmax/cpu_math.h"
+#include "fc_softmax/cpu_lanes.h"
+#include "fc_softmax/cpu_memory.h"
 #include "fc_softmax/products.h"
-#include "fc_softmax/tile_kernels.h"
 
 namespace torch_ext::fc_softmax {
 inline namespace CPU_CAPABILITY {
 
-using fc_softmax::multiply;
+// The sums of a patch of the result stay in registers.
+constexpr int64_t kPatchRows = 6;
+#if defined(CPU_CAPABILITY_AVX512) || defined(__aarch64__)
+constexpr int64_t kPatchVectors = 4;
+#else
+constexpr int64_t kPatchVectors = 2;
+#endif
 
-// oneDNN has no float64, and a BLAS call on so small a block spends most of its time packing.
-// This takes kRows rows by two vectors at a time, and leaves the last rows to smaller kernels.
-template <int kRows = Vec<double>::size() == 8 ? 12 : 6>
-void multiply(const ProductShape& shape, const double* a, const double* b, double* c) {
-  using V = Vec<double>;
-  const int64_t whole = shape.rows / kRows * kRows;
-  for (int64_t column = 0; column < shape.columns; column += 2 * V::size()) {
-    for (int64_t row = 0; row < whole; row += kRows) {
-      V sums[2 * kRows];
-      std::fill_n(sums, 2 * kRows, V(0));
-      for (int64_t k = 0; k < shape.depth; ++k) {
-        const double* right = b + k * shape.b_stride + column;
+template <class A, int kRows, int kVectors>
+void multiply_patch(const ProductShape& shape, const A* a, const A* b, A* c, Lookahead::Run ahead) {
+  using V = Vec<A>;
+  V sums[kRows * kVectors];
 #pragma GCC unroll 24
-        for (int i = 0; i < 2 * kRows; ++i) {
-          sums[i] = at::vec::fmadd(V(a[(row + i / 2) * shape.a_stride + k]),
-                                   V::loadu(right + i % 2 * V::size()), sums[i]);
-        }
-      }
+  for (V& sum : sums) sum = V(0);
+  const int64_t a_stride = shape.a_stride;
+  for (int64_t left = shape.depth; left > 0; --left) {
+    __builtin_prefetch(ahead.first, 0, 2);
+    V right[kVectors];
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) right[j] = V::loadu(b + j * kLanes<A>);
 #pragma GCC unroll 24
-      for (int i = 0; i < 2 * kRows; ++i) {
-        double* out = c + (row + i / 2) * shape.c_stride + column + i % 2 * V::size();
-        (shape.accumulate ? V::loadu(out) + sums[i] : sums[i]).store(out);
-      }
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      sums[i] = at::vec::fmadd(V(a[i / kVectors * a_stride]), right[i % kVectors], sums[i]);
     }
+    ahead.first += ahead.stride;
+    a += shape.a_depth_stride;
+    b += shape.b_stride;
   }
-  if constexpr (kRows > 1) {
-    ProductShape rest = shape;
-    rest.rows -= whole;
-    multiply<std::max(kRows / 3, 1)>(rest, a + whole * shape.a_stride, b,
-                                     c + whole * shape.c_stride);
+  const int64_t c_stride = shape.c_stride;
+  const bool accumulate = shape.accumulate;
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i, c += c_stride) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) {
+      const V sum = sums[i * kVectors + j];
+      (accumulate ? sum + V::loadu(c + j * kLanes<A>) : sum).store(c + j * kLanes<A>);
+    }
   }
 }
 
-template <class T>
-struct PlainProducts {
-  using Acc = T;
-  using Operand = T;
-  static constexpr int64_t kDepthStep = 1;
+// The next of the parts that make up `left`. The last two are alike, as a thin one is slow.
+constexpr int64_t next_part(int64_t left, int64_t most) {
+  return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
+}
 
-  static const T* left(const T* values, int64_t /*count*/, T* /*scratch*/) { return values; }
-  static const T* right(const T* values, int64_t /*depth*/, T* /*scratch*/) { return values; }
+// A library's kernels would want a row-major left operand, and could not prefetch for us.
+template <class A>
+struct PlainProducts {
+  using Acc = A;
+  using Kept = A;
+  static constexpr int64_t kPerUnit = 1;
+  static constexpr int64_t kRowStep = 1;
+
+  // A vector of units, made of `count` values that follow each other, and zeros.
+  template <class T>
+  static Vec<A> along(const T* values, int64_t count) {
+    return load_widened(values, count);
+  }
+
+  // Columns are whole vectors.
+  static void multiply(const ProductShape& shape, const A* a, const A* b, A* c, Lookahead& ahead) {
+    static constexpr auto kPatches = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+      return std::array{
+          multiply_patch<A, kIndex / kPatchVectors + 1, kIndex % kPatchVectors + 1>...};
+    }(std::make_integer_sequence<int, kPatchRows * kPatchVectors>());
+    for (int64_t column = 0, vectors = 0; column < shape.columns; column += vectors * kLanes<A>) {
+      vectors = next_part((shape.columns - column) / kLanes<A>, kPatchVectors);
+      for (int64_t row = 0, rows = 0; row < shape.rows; row += rows) {
+        rows = next_part(shape.rows - row, kPatchRows);
+        kPatches[(rows - 1) * kPatchVectors + vectors - 1](
+            shape, a + row * shape.a_stride, b + column, c + row * shape.c_stride + column,
+            ahead.advance(shape.depth, c));
+      }
+    }
+  }
+
+  // How many steps of a Lookahead a product takes, roughly.
+  static int64_t steps(int64_t rows, int64_t columns, int64_t depth) {
+    return rows * columns * depth / (kPatchRows * kPatchVectors * kLanes<A>);
+  }
+
   static void release() {}
 };
 
 #ifdef CPU_CAPABILITY_AVX512
+// In assembly, because the intrinsics could be inlined only into code that requires bfloat16.
 struct Bfloat16Products {
   using Acc = float;
-  using Operand = c10::BFloat16;
-  static constexpr int64_t kDepthStep = 2;
+  using Kept = c10::BFloat16;
+  static constexpr int64_t kPerUnit = 2;
+  static constexpr int64_t kRowStep = 4;  // oneDNN compiles a kernel for every shape
 
-  // `count` is a multiple of 16.
-  __attribute__((target("avx512bf16"))) static const Operand* left(const float* values,
-                                                                   int64_t count,
-                                                                   Operand* scratch) {
-    for (int64_t i = 0; i < count; i += 16) {
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(scratch + i),
-                          (__m256i)_mm512_cvtneps_pbh(_mm512_loadu_ps(values + i)));
+  template <class T>
+  static Vec<float> along(const T* values, int64_t count) {
+    if constexpr (std::is_same_v<T, c10::BFloat16>) {
+      return _mm512_castsi512_ps(Vec<T>::loadu(values, count));
+    } else {
+      return narrow(load_widened(values, std::min<int64_t>(count, 16)),
+                    count > 16 ? load_widened(values + 16, count - 16) : Vec<float>(0));
     }
-    return scratch;
   }
 
-  // [depth, kBlockRows] becomes [depth / 2, kBlockRows, 2], as the dot-product instructions read
-  // it.
-  __attribute__((target("avx512bf16"))) static const Operand* right(const float* values,
-                                                                    int64_t depth,
-                                                                    Operand* scratch) {
+  // A vector of units, made of two rows that follow each other in depth.
+  static Vec<float> across(Vec<float> even, Vec<float> odd) {
     const __m512i interleave =
         _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8, 23, 7, 22, 6,
                          21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-    for (int64_t pair = 0; pair < depth * kBlockRows; pair += 2 * kBlockRows) {
-      for (int64_t i = 0; i < kBlockRows; i += 16) {
-        const __m512 even = _mm512_loadu_ps(values + pair + i);
-        const __m512 odd = _mm512_loadu_ps(values + pair + kBlockRows + i);
-        const auto both = (__m512i)_mm512_cvtne2ps_pbh(odd, even);
-        _mm512_storeu_si512(scratch + pair + 2 * i, _mm512_permutexvar_epi16(interleave, both));
+    const __m512i both = _mm512_castps_si512(narrow(even, odd));
+    return _mm512_castsi512_ps(_mm512_permutexvar_epi16(interleave, both));
+  }
+
+  // The left operand is row-major.
+  static void multiply(const ProductShape& shape, const float* a, const float* b, float* c,
+                       Lookahead& ahead) {
+    constexpr int64_t kRows = 48;
+    constexpr int64_t kColumns = 64;
+    ProductShape part = shape;
+    for (int64_t column = 0; column < shape.columns; column += kColumns) {
+      part.columns = std::min(kColumns, shape.columns - column);
+      for (int64_t row = 0; row < shape.rows; row += kRows) {
+        part.rows = std::min(kRows, shape.rows - row);
+        const int64_t count = steps(part.rows, part.columns, shape.depth * kPerUnit);
+        const auto [first, stride] = ahead.advance(count, c);
+        for (int64_t at = 0; at < count * stride; at += kCacheLine) {
+          __builtin_prefetch(first + at, 0, 2);
+        }
+        multiply_bfloat16(part, a + row * shape.a_stride, b + column,
+                          c + row * shape.c_stride + column);
       }
     }
-    return scratch;
+  }
+
+  static int64_t steps(int64_t rows, int64_t columns, int64_t depth) {
+    return PlainProducts<float>::steps(rows, columns, depth) / kPerUnit;
   }
 
   static void release() { release_matrix_unit(); }
+
+ private:
+  static __m512 narrow(__m512 low, __m512 high) {
+    __m512 both;
+    asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(both) : "v"(high), "v"(low));
+    return both;
+  }
 };
 #endif
 

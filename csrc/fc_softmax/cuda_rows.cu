@@ -1,6 +1,6 @@
 // Runs the row kernels on a GPU: a warp or a thread per item.
 #include "core/cuda_helpers.h"
-#include "fc_softmax/row_kernels.h"
+#include "fc_softmax/target_kernels.h"
 
 namespace torch_ext {
 namespace {
@@ -74,5 +74,6 @@ void run_items(const Kernel& kernel, const CudaContext& context) {
     run_items(args, context);                                        \
   }
 TE_FOR_EACH_ROW_KERNEL(TE_DEFINE_ROW_KERNEL)
+TE_FOR_EACH_TARGET_KERNEL(TE_DEFINE_ROW_KERNEL)
 
 }  // namespace torch_ext

@@ -3,6 +3,8 @@
 
 #include <torch/library.h>
 
+#include <numeric>
+
 #include "core/allocate.h"
 #include "core/launch.h"
 #include "fc_softmax/internal_op.h"
@@ -22,12 +24,29 @@ void check_class_ids(const at::Tensor& targets, const Options& options) {
   }
 }
 
-// Fills the entry that follows the rows' statistics; see CombineRanks.
+// Fills the entry that follows the rows' statistics; see StatsByRank.
 void count_classes(const Shard& shard) {
   const at::Tensor entry = shard.stats[-1].fill_(shard.inputs.classes());
   if (shard.inputs.class_weight.defined()) {
     entry[offsetof(RowStats<float>, logit_sum) / sizeof(float)] = shard.inputs.class_weight.sum();
   }
+}
+
+// The sum of `values`, over `divisor` if there is one. ATen's calls would take half of a small
+// loss.
+at::Tensor total(const at::Tensor& values, const at::Tensor& divisor = {}) {
+  if (runs_cuda_kernels(values.device())) {
+    return divisor.defined() ? values.sum().div_(divisor) : values.sum();
+  }
+  at::Tensor result = allocate({}, values.options());
+  const auto add_up = [&]<class A>(A* out) {
+    const A* first = values.const_data_ptr<A>();
+    const double sum = std::reduce(first, first + values.numel(), 0.0, std::plus<double>());
+    *out = divisor.defined() ? sum / *divisor.const_data_ptr<A>() : sum;
+  };
+  values.scalar_type() == at::kDouble ? add_up(result.data_ptr<double>())
+                                      : add_up(result.data_ptr<float>());
+  return result;
 }
 
 std::vector<at::Tensor> loss_forward_meta(const at::Tensor& input, const at::Tensor& weight,
@@ -62,7 +81,7 @@ at::Tensor scale_row_grads(const Group& group, const Shard& shard, const at::Ten
   const Options& options = shard.inputs.options;
   const int64_t rows = shard.inputs.rows();
   const bool per_row = options.reduction == LossReduction::None;
-  at::Tensor incoming = grad.to(shard.accumulator).contiguous();
+  at::Tensor incoming = dense_as(grad, options.accumulator_dtype());
   if (gathers_rows(group, options)) {
     incoming = per_row ? group.all_gather(pad_rows(incoming, rows / group.size(), 0))
                        : group.all_reduce(incoming.view({1}), Reduction::Sum);
@@ -71,61 +90,35 @@ at::Tensor scale_row_grads(const Group& group, const Shard& shard, const at::Ten
   at::Tensor row_grads = allocate({rows, kRowGradFields}, shard.accumulator);
   const bool mean = options.reduction == LossReduction::Mean;
   launch(grad.device(),
-         ScaleRowGrads{shard.items(rows), unit_grads.const_data_ptr(),
+         ScaleRowGrads{shard.inputs.items(rows), unit_grads.const_data_ptr(),
                        shard.inputs.columns.const_data_ptr<int64_t>(), incoming.const_data_ptr(),
                        per_row ? 1 : 0, mean ? weight_sum.const_data_ptr() : nullptr,
                        row_grads.data_ptr()});
   return row_grads;
 }
 
-SweepGrads sweep_backward(const Shard& shard, const at::Tensor& row_grads) {
+// This shard's part of the gradients. The input's is `input_factor` times the objective's.
+LayerGrads shard_gradients(const Shard& shard, const at::Tensor& row_grads, ScalarType input_dtype,
+                           int64_t input_factor) {
   const SweepInputs& inputs = shard.inputs;
   const Options& options = inputs.options;
-  SweepGrads grads;
-  if (options.input_grad) grads.operand = allocate(inputs.operand.sym_sizes(), shard.accumulator);
+  LayerGrads grads{.input_factor = static_cast<double>(input_factor)};
+  if (options.input_grad) {
+    grads.input = allocate(inputs.input.sym_sizes(), shard.accumulator.dtype(input_dtype));
+  }
   if (options.bias_grad) grads.bias = allocate({inputs.classes()}, shard.accumulator);
   if (options.weight_grad) {
-    // With several rows per class, the targets' terms cancel much of the sweep's, which must not
-    // have been rounded by then. Such a weight is no larger than twice the input.
-    const bool cancels = inputs.weight.size(0) <= 2 * inputs.rows();
-    grads.weight =
-        allocate(inputs.weight.sym_sizes(), cancels ? shard.accumulator : inputs.weight.options());
+    grads.weight = allocate(inputs.weight.sym_sizes(), inputs.weight.options());
     if (inputs.sample.defined()) grads.weight.zero_();
   }
   if (shard.has_work()) {
     shard.sweep.backward(inputs, row_grads, grads);
   } else {
-    for (const at::Tensor& grad : {grads.operand, grads.weight, grads.bias}) {
+    for (const at::Tensor& grad : {grads.input, grads.weight, grads.bias}) {
       if (grad.defined()) grad.zero_();
     }
   }
   return grads;
-}
-
-// Completes `grads`, and returns this shard's part of the input's gradient, if that is wanted.
-at::Tensor add_targets(const Shard& shard, const at::Tensor& row_grads, const SweepGrads& grads,
-                       ScalarType input_dtype, int64_t input_factor) {
-  const SweepInputs& inputs = shard.inputs;
-  const int64_t rows = inputs.rows();
-  at::Tensor grad_input;
-  if (grads.operand.defined()) {
-    grad_input = allocate({rows, inputs.features()}, shard.accumulator.dtype(input_dtype));
-  }
-  const at::Tensor terms = allocate({rows, 2}, shard.accumulator);
-  launch(terms.device(),
-         FinishRows{shard.items(rows), shard.pairs, inputs.columns.const_data_ptr<int64_t>(),
-                    row_grads.const_data_ptr(), matrix_of(grads.operand),
-                    static_cast<double>(input_factor), matrix_of(grad_input), terms.data_ptr()});
-  if (grads.weight.defined() || grads.bias.defined()) {
-    const auto [columns, order] = inputs.columns.sort(/*stable=*/true, 0, false);
-    const int64_t spans = std::max<int64_t>(ceil_div(inputs.features(), AddTargetGrads::kSpan), 1);
-    launch(terms.device(),
-           AddTargetGrads{shard.items(rows * spans), shard.pairs, rows,
-                          columns.const_data_ptr<int64_t>(), order.const_data_ptr<int64_t>(),
-                          terms.const_data_ptr(), matrix_of(grads.weight, inputs.sample),
-                          data_or_null(grads.bias)});
-  }
-  return grad_input;
 }
 
 std::vector<at::Tensor> loss_backward_meta(const at::Tensor& /*grad*/, const at::Tensor& input,
@@ -168,31 +161,32 @@ std::vector<at::Tensor> loss_forward(const at::Tensor& input, const at::Tensor& 
   const Shard shard(Phase::Forward, group, options, batch, weight, bias, class_weight, sample,
                     kept);
   if (shard.has_work()) shard.sweep.forward(shard.inputs, shard.stats);
-  count_classes(shard);
+  if (options.formula.label_smoothing != 0) count_classes(shard);
 
   const int64_t rows = shard.inputs.rows();
-  const at::Tensor stats = group.size() > 1 ? group.all_gather(shard.stats) : shard.stats;
-  const at::Tensor weights =
-      class_weight ? class_weight->to(shard.accumulator).contiguous() : at::Tensor();
-  const at::Tensor losses_and_weights = allocate({2, rows}, shard.accumulator);
+  const RankStats stats(group, shard);
+  const at::Tensor class_weights =
+      class_weight ? dense_as(*class_weight, options.accumulator_dtype()) : at::Tensor();
+  const at::Tensor losses = allocate({rows}, shard.accumulator);
+  const at::Tensor row_weights = allocate({rows}, shard.accumulator);
   const at::Tensor correct = allocate({rows}, shard.accumulator.dtype(at::kBool));
   const at::Tensor unit_grads = allocate({rows, kRowGradFields}, shard.accumulator);
   launch(weight.device(),
-         CombineRanks{shard.items(rows), stats.const_data_ptr(), group.size(),
-                      batch.targets.const_data_ptr<int64_t>(),
-                      shard.inputs.columns.const_data_ptr<int64_t>(), data_or_null(weights),
-                      options.formula, losses_and_weights.data_ptr(), correct.data_ptr<bool>(),
-                      unit_grads.data_ptr()});
+         CombineRanks{shard.inputs.items(rows), stats.view, batch.targets.const_data_ptr<int64_t>(),
+                      shard.inputs.columns.const_data_ptr<int64_t>(), data_or_null(class_weights),
+                      options.formula, losses.data_ptr(), row_weights.data_ptr(),
+                      correct.data_ptr<bool>(), unit_grads.data_ptr()});
 
   const auto own_rows = [&](const at::Tensor& values) {
-    return values.narrow(0, gathers ? group.rank() * declaration.rows : 0, input.size(0)).clone();
+    return gathers ? values.narrow(0, group.rank() * declaration.rows, input.size(0)).clone()
+                   : values;
   };
-  const at::Tensor weight_sum = losses_and_weights[1].sum();
-  at::Tensor loss = losses_and_weights[0];
-  loss = options.reduction == LossReduction::None ? own_rows(loss) : loss.sum();
-  if (options.reduction == LossReduction::Mean) loss.div_(weight_sum);
-  return {loss,
-          gathers ? own_rows(correct) : correct,
+  const at::Tensor weight_sum = total(row_weights);
+  const bool mean = options.reduction == LossReduction::Mean;
+  return {options.reduction == LossReduction::None
+              ? own_rows(losses)
+              : total(losses, mean ? weight_sum : at::Tensor()),
+          own_rows(correct),
           gathers ? batch.input : allocate({0, weight.size(1)}, weight.options()),
           gathers ? batch.targets : allocate({0}, target.options()),
           unit_grads,
@@ -219,22 +213,21 @@ std::vector<at::Tensor> loss_backward(const at::Tensor& grad, const at::Tensor& 
 
   const at::Tensor row_grads =
       scale_row_grads(group, shard, grad, output(kUnitGrads), output(kWeightSum));
-  const SweepGrads grads = sweep_backward(shard, row_grads);
   // DDP will divide the input's gradient by the number of ranks.
-  at::Tensor grad_input = add_targets(
-      shard, row_grads, grads, group.size() > 1 ? options.accumulator_dtype() : input.scalar_type(),
+  const LayerGrads grads = shard_gradients(
+      shard, row_grads, group.size() > 1 ? options.accumulator_dtype() : input.scalar_type(),
       gathers ? group.size() : 1);
+  at::Tensor grad_input = grads.input;
   if (options.input_grad && group.size() > 1) {
     grad_input = gathers
                      ? group.reduce_scatter(grad_input, Reduction::Sum).slice(0, 0, input.size(0))
                      : group.all_reduce(grad_input, Reduction::Sum);
     grad_input = grad_input.to(input.scalar_type());
   }
-  const at::Tensor grad_weight =
-      options.weight_grad ? grads.weight.to(weight.scalar_type()) : at::Tensor();
+  const at::Tensor& grad_weight = grads.weight;
   at::Tensor grad_bias;
   if (bias && options.bias_grad) {
-    grad_bias = grads.bias.to(bias->scalar_type());
+    grad_bias = dense_as(grads.bias, bias->scalar_type());
     if (sample.defined())
       grad_bias = bias->new_zeros(bias->sizes()).index_copy_(0, sample, grad_bias);
   }

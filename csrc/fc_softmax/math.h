@@ -6,7 +6,20 @@
 
 #include "core/kernel.h"
 
+// For templates that call a device's own lambdas.
+#ifdef __CUDACC__
+#define TE_ROW_FUNCTION __device__
+#else
+#define TE_ROW_FUNCTION
+#endif
+
 namespace torch_ext::fc_softmax {
+
+enum class Phase : uint8_t { Forward, Backward };
+
+// A row's column is its target's place among this rank's classes, or one of these.
+constexpr int64_t kElsewhere = -1;
+constexpr int64_t kIgnored = -2;
 
 // What the formulas need of the options. Zero turns each one off.
 struct Formula {
@@ -16,6 +29,9 @@ struct Formula {
   double cosine_scale = 0;
   double arc_margin = 0;
   double cos_margin = 0;
+
+  // Whether the slope of the target's logit depends on the vectors.
+  TE_HOST_DEVICE bool bends_target() const { return softcap != 0 || cosine_scale != 0; }
 };
 
 // A running maximum starts here, not at -inf, so that a masked logit minus it is never NaN.
@@ -76,7 +92,7 @@ TE_HOST_DEVICE RowLoss<A> row_loss(const Formula& formula, const RowStats<A>& st
   const A logsumexp = max + log_total;
 
   const A hard = A(1 - formula.label_smoothing) * target_weight;
-  const A smoothing = A(formula.label_smoothing) / class_count;
+  const A smoothing = formula.label_smoothing != 0 ? A(formula.label_smoothing) / class_count : 0;
   const A z_weight = A(formula.z_loss) * target_weight;
   A loss = hard * (max - stats.target + log_total) + z_weight * logsumexp * logsumexp;
   if (smoothing != 0) {
@@ -102,14 +118,28 @@ TE_HOST_DEVICE A softcap_slope(A capped_logit, A softcap) {
 }
 
 template <class A>
-struct ValueAndSlope {
-  A value;
-  A slope;
+struct TargetLogit {
+  A value = 0;
+  A without_margin = 0;
+  A slope = 1;  // of the value, by the cosine if there is one, and otherwise by the dot product
+  A cosine = 0;
 };
 
-// The target's logit, and its derivative by the cosine.
-template <class A>
-TE_HOST_DEVICE ValueAndSlope<A> margin_logit(const Formula& formula, A cosine, A sine) {
+// Of a row x and its class vector w, whose inverse norms the scales are under cosine_scale.
+// square_distance(a, b) gives |a x - b w|^2.
+template <class A, class SquareDistance>
+TE_ROW_FUNCTION TargetLogit<A> target_logit(const Formula& formula, A dot, A bias, A input_scale,
+                                            A weight_scale, const SquareDistance& square_distance) {
+  if (formula.cosine_scale == 0) {
+    const A cap = A(formula.softcap);
+    const A logit = cap != 0 ? cap * std::tanh((dot + bias) / cap) : dot + bias;
+    return {logit, logit, cap != 0 ? softcap_slope(logit, cap) : 1};
+  }
+  const A cosine = dot * input_scale * weight_scale;
+  A sine_squared = 1 - cosine * cosine;
+  // Near the poles that difference has no digits left.
+  if (sine_squared < A(0.5)) sine_squared = square_distance(input_scale, cosine * weight_scale);
+  const A sine = std::sqrt(sine_squared);
   const A arc = A(formula.arc_margin);
   const A arc_cos = std::cos(arc);
   const A arc_sin = std::sin(arc);
@@ -122,7 +152,7 @@ TE_HOST_DEVICE ValueAndSlope<A> margin_logit(const Formula& formula, A cosine, A
     slope = arc_cos + (at_pole ? 0 : arc_sin * cosine / sine);
   }
   const A scale = A(formula.cosine_scale);
-  return {scale * (value - A(formula.cos_margin)), scale * slope};
+  return {scale * (value - A(formula.cos_margin)), scale * cosine, scale * slope, cosine};
 }
 
 }  // namespace torch_ext::fc_softmax

@@ -21,11 +21,15 @@ struct Matrix {
     return static_cast<T*>(data) + (row_ids != nullptr ? row_ids[index] : index) * row_stride;
   }
 
+  TE_HOST_DEVICE int64_t element_bytes() const {
+    return dtype == ScalarType::Double ? 8 : dtype == ScalarType::Float ? 4 : 2;
+  }
+
   // One row, as a matrix that needs no look-up.
   TE_HOST_DEVICE Matrix only(int64_t index) const {
-    const int64_t bytes = dtype == ScalarType::Double ? 8 : dtype == ScalarType::Float ? 4 : 2;
     const int64_t stored = row_ids != nullptr ? row_ids[index] : index;
-    return {static_cast<char*>(data) + stored * row_stride * bytes, dtype, 0, column_stride};
+    return {static_cast<char*>(data) + stored * row_stride * element_bytes(), dtype, 0,
+            column_stride};
   }
 
   // The dtype is a run-time branch: these serve work that does not grow with rows x classes.

@@ -54,7 +54,9 @@ Call accept(const char* op, const at::Tensor& input, const at::Tensor& weight,
     TORCH_CHECK(weight.sym_size(0) == classes, op, ": expected this rank's weight to have ",
                 classes, " of the ", options.total_classes, " classes, but got ",
                 weight.sym_size(0));
-    call.input = input.dim() == 1 ? input.unsqueeze(0) : input.flatten(0, -2);
+    call.input = input.dim() == 2   ? input
+                 : input.dim() == 1 ? input.unsqueeze(0)
+                                    : input.flatten(0, -2);
     call.rank_rows = call.input.sym_size(0);
     if (placement.max_rows) {
       TORCH_SYM_CHECK(call.rank_rows.sym_le(*placement.max_rows), op,
@@ -115,8 +117,9 @@ std::tuple<at::Tensor, at::Tensor> loss_and_correct(
   static const InternalOp<decltype(loss_forward)> op("fc_softmax_forward");
   const std::vector<at::Tensor> outputs =
       op.on(placement.group)
-          .call(call.input, weight, bias, target.flatten().to(at::kLong), given.class_weight,
-                placement.shard, noise, placement.group, call.rank_rows,
+          .call(call.input, weight, bias,
+                dense_as(target.dim() == 1 ? target : target.flatten(), at::kLong),
+                given.class_weight, placement.shard, noise, placement.group, call.rank_rows,
                 Sweep::on(weight.device()).kept_bytes(call.swept_rows, classes, weight, options),
                 options.reals(), options.integers());
   const auto shaped = [&](const at::Tensor& rows) {
@@ -168,9 +171,10 @@ std::tuple<at::Tensor, at::Tensor> sharded_topk(
                options.best_count = k;
              });
   static const InternalOp<decltype(topk)> op("fc_topk");
-  const auto [log_probs, classes] = op.on(group).call(
-      call.input.detach(), weight.detach(), bias ? MaybeTensor(bias->detach()) : bias, shard, group,
-      call.rank_rows, call.options.reals(), call.options.integers());
+  const auto [log_probs, classes] =
+      op.on(group).call(call.input, weight, bias, shard, group, call.rank_rows,
+                        call.options.reals(), call.options.integers());
+  if (input.dim() == 2) return {log_probs, classes};
   std::vector<c10::SymInt> shape = input.sym_sizes().vec();
   shape.back() = k;
   return {log_probs.view_symint(shape), classes.view_symint(shape)};

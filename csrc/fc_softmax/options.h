@@ -2,7 +2,8 @@
 
 #include <c10/util/ArrayRef.h>
 
-#include <vector>
+#include <array>
+#include <tuple>
 
 #include "core/dtype.h"
 #include "fc_softmax/math.h"
@@ -34,12 +35,12 @@ struct Options {
 
   bool any_grad() const { return input_grad || weight_grad || bias_grad; }
 
-  std::vector<double> reals() const {
-    return std::apply([](auto... field) { return std::vector{field...}; }, real_fields(*this));
+  std::array<double, 8> reals() const {
+    return std::apply([](auto... field) { return std::array{field...}; }, real_fields(*this));
   }
 
-  std::vector<int64_t> integers() const {
-    return std::apply([](auto... field) { return std::vector{static_cast<int64_t>(field)...}; },
+  std::array<int64_t, 11> integers() const {
+    return std::apply([](auto... field) { return std::array{static_cast<int64_t>(field)...}; },
                       integer_fields(*this));
   }
 

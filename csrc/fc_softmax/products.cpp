@@ -7,24 +7,12 @@
 #include "core/launch.h"
 
 namespace torch_ext::fc_softmax {
-namespace {
 
-// oneDNN's kernels, which run near the peak on both AMD and Intel.
-template <class Operand>
-void brgemm(const ProductShape& shape, const Operand* a, const Operand* b, float* c) {
-  at::native::cpublas::brgemm(shape.rows, shape.columns, shape.depth, shape.a_stride,
-                              shape.b_stride, shape.c_stride, shape.accumulate, a, b, c,
-                              /*is_vnni=*/sizeof(Operand) == 2);
-}
-
-}  // namespace
-
-void multiply(const ProductShape& shape, const float* a, const float* b, float* c) {
-  brgemm(shape, a, b, c);
-}
-
-void multiply(const ProductShape& shape, const c10::BFloat16* a, const c10::BFloat16* b, float* c) {
-  brgemm(shape, a, b, c);
+void multiply_bfloat16(const ProductShape& shape, const float* a, const float* b, float* c) {
+  at::native::cpublas::brgemm(shape.rows, shape.columns, 2 * shape.depth, 2 * shape.a_stride,
+                              shape.b_stride, shape.c_stride, shape.accumulate,
+                              reinterpret_cast<const c10::BFloat16*>(a),
+                              reinterpret_cast<const c10::BFloat16*>(b), c, /*is_vnni=*/true);
 }
 
 void release_matrix_unit() {

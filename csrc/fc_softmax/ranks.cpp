@@ -31,9 +31,10 @@ int64_t hash_settings(const Declaration& declaration) {
   const bool runs_backward = options.static_rows && options.any_grad();
   options.workspace_bytes = 0;
   options.input_grad = options.weight_grad = options.bias_grad = false;
-  const size_t hash = c10::get_hash(options.reals(), options.integers(),
-                                    declaration.weight.size(-1), declaration.weight.scalar_type(),
-                                    options.static_rows ? declaration.rows : 0, runs_backward);
+  const size_t hash =
+      c10::get_hash(c10::ArrayRef<double>(options.reals()), c10::IntArrayRef(options.integers()),
+                    declaration.weight.size(-1), declaration.weight.scalar_type(),
+                    options.static_rows ? declaration.rows : 0, runs_backward);
   return static_cast<int64_t>(hash >> 1);
 }
 

@@ -57,7 +57,11 @@ Shard::Shard(Phase phase, const Group& group, const Options& options, const Batc
              const at::Tensor& sample, const at::Tensor& kept)
     : sweep(Sweep::on(weight.device())),
       accumulator(weight.options().dtype(options.accumulator_dtype())),
-      inputs{.phase = phase, .options = options, .weight = weight, .kept = kept} {
+      inputs{.phase = phase,
+             .options = options,
+             .input = batch.input,
+             .weight = weight,
+             .kept = kept} {
   const ClassRange own = classes_of(group.rank(), group.size(), options.total_classes);
   if (options.sample_rate < 1) {
     inputs.sample = sample_size_varies(sample, own.size(), options)
@@ -66,7 +70,8 @@ Shard::Shard(Phase phase, const Group& group, const Options& options, const Batc
   }
   const auto by_column = [&](const at::Tensor& values) {
     const bool sampled = inputs.sample.defined();
-    return (sampled ? values.index_select(0, inputs.sample) : values).to(accumulator).contiguous();
+    return dense_as(sampled ? values.index_select(0, inputs.sample) : values,
+                    options.accumulator_dtype());
   };
   if (bias) inputs.bias = by_column(*bias);
   if (class_weight && options.formula.label_smoothing != 0) {
@@ -74,19 +79,17 @@ Shard::Shard(Phase phase, const Group& group, const Options& options, const Batc
   }
 
   const int64_t rows = batch.input.size(0);
-  inputs.operand = allocate({rows, round_up(inputs.features(), kFeatureStep)},
-                            accumulator.dtype(sweep.operand_dtype(options)));
-  inputs.columns = allocate({rows}, batch.targets.options());
+  inputs.columns = allocate({rows}, accumulator.dtype(at::kLong));
   stats = allocate({rows + 1, kRowStatsFields}, accumulator);
-  pairs = {matrix_of(batch.input),    matrix_of(weight, inputs.sample),
-           data_or_null(inputs.bias), inputs.features(),
-           options.formula,           phase == Phase::Forward};
-  // topk has no targets: its rows name class 0, and no rank owns that.
+  // topk's rows name class 0, if any, and no rank owns that.
   const int64_t first_class = options.best_count > 0 ? options.total_classes : own.begin;
-  launch(weight.device(), PrepareRows{items(rows), pairs, batch.targets.const_data_ptr<int64_t>(),
-                                      options.ignore_index, options.total_classes, first_class,
-                                      inputs.classes(), inputs.columns.data_ptr<int64_t>(),
-                                      matrix_of(inputs.operand), stats.data_ptr()});
+  const auto ids = [](const at::Tensor& tensor) {
+    return static_cast<const int64_t*>(data_or_null(tensor));
+  };
+  sweep.prepare(inputs,
+                {ids(batch.targets), options.ignore_index, options.total_classes, first_class,
+                 inputs.classes(), ids(inputs.sample)},
+                stats);
 }
 
 }  // namespace torch_ext::fc_softmax

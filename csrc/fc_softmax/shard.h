@@ -2,7 +2,6 @@
 #pragma once
 
 #include "fc_softmax/ranks.h"
-#include "fc_softmax/row_kernels.h"
 #include "fc_softmax/sweep.h"
 
 namespace torch_ext::fc_softmax {
@@ -24,13 +23,21 @@ struct Shard {
         const at::Tensor& sample, const at::Tensor& kept);
 
   bool has_work() const { return inputs.rows() > 0 && inputs.classes() > 0; }
-  RowKernel items(int64_t count) const { return {count, accumulator.dtype() == at::kDouble}; }
 
   const Sweep& sweep;
   at::TensorOptions accumulator;
   SweepInputs inputs;
-  TargetPairs pairs{};
-  at::Tensor stats;  // [rows + 1], as CombineRanks reads them; the sweep has yet to add its part
+  at::Tensor stats;  // [rows + 1], as in StatsByRank; the sweep has yet to add its part
+};
+
+// Every rank's statistics, once the sweeps are done.
+struct RankStats {
+  RankStats(const Group& group, const Shard& shard)
+      : tensor(group.size() > 1 ? group.all_gather(shard.stats) : shard.stats),
+        view{tensor.const_data_ptr(), group.size(), shard.inputs.rows()} {}
+
+  at::Tensor tensor;
+  StatsByRank view;
 };
 
 }  // namespace torch_ext::fc_softmax

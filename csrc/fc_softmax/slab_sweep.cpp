@@ -5,7 +5,7 @@
 
 #include "core/launch.h"
 #include "fc_softmax/hopper_sweep.h"
-#include "fc_softmax/slabs.h"
+#include "fc_softmax/slab_targets.h"
 
 namespace torch_ext::fc_softmax {
 namespace {
@@ -44,8 +44,6 @@ BestLogits best_of_tile(const at::Tensor& logits, int64_t count) {
 
 class SlabSweeper final : public Sweep {
  public:
-  ScalarType operand_dtype(const Options& options) const override { return options.product_dtype; }
-
   c10::SymInt kept_bytes(const c10::SymInt& rows, const c10::SymInt& classes,
                          const at::Tensor& weight, const Options& options) const override {
     if (!options.any_grad()) return 0;
@@ -55,6 +53,11 @@ class SlabSweeper final : public Sweep {
     return sizes.norms + sizes.copy +
            (hopper::takes(weight, options) ? hopper::payload(rows, weight, options, sizes, tile)
                                            : tile);
+  }
+
+  void prepare(SweepInputs& inputs, const TargetColumns& targets,
+               const at::Tensor& stats) const override {
+    prepare_operand(inputs, targets, stats);
   }
 
   void forward(const SweepInputs& inputs, const at::Tensor& stats) const override {
@@ -82,11 +85,20 @@ class SlabSweeper final : public Sweep {
       best = {merged.logits,
               at::cat({best.columns, found.columns.add(slab.first)}, 1).gather(1, merged.columns)};
     }
-    return best;
+    const auto [logits, places] = best.logits.sort(1, /*descending=*/true);
+    return {logits, best.columns.gather(1, places)};
   }
 
   void backward(const SweepInputs& inputs, const at::Tensor& row_grads,
-                const SweepGrads& grads) const override {
+                const LayerGrads& layer_grads) const override {
+    const SweepGrads grads = allocate_sweep_grads(inputs, layer_grads);
+    sweep_slabs(inputs, row_grads, grads);
+    add_targets(inputs, row_grads, grads, layer_grads);
+  }
+
+ private:
+  static void sweep_slabs(const SweepInputs& inputs, const at::Tensor& row_grads,
+                          const SweepGrads& grads) {
     Slabs slabs(inputs);
     const at::Tensor gained = slabs.apply_gain(row_grads);
     if (hopper::takes(inputs.weight, inputs.options)) {

@@ -11,6 +11,13 @@ namespace torch_ext::fc_softmax {
 void multiply_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b,
                    bool accumulate = false);
 
+// The gradients by all logits but the targets'. Undefined ones are not wanted.
+struct SweepGrads {
+  at::Tensor operand;  // in the accumulator's dtype; ignored rows are left unwritten
+  at::Tensor weight;   // only the sample's rows are written
+  at::Tensor bias;
+};
+
 // The bytes of SweepInputs::kept hold, each if there is room: the inverse norms, a copy of the
 // weight for the products, and a payload that the sweep is free to use.
 struct KeptSizes {

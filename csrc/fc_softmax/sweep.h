@@ -1,16 +1,22 @@
-// The sweep over one rank's classes: all the work that grows with rows x classes, and all that a
-// device has to supply. It leaves each row's target out; row_kernels.h deals with that.
+// The sweep over one rank's classes: all the work on vectors, and all that a device has to supply.
+// Its products leave each row's target out, and deal with that in the accumulator's precision.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include "fc_softmax/matrix.h"
 #include "fc_softmax/options.h"
+#include "fc_softmax/row_kernels.h"
 
 namespace torch_ext::fc_softmax {
 
 inline void* data_or_null(const at::Tensor& tensor) {
   return tensor.defined() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr;
+}
+
+// Tensor::to() costs a tenth of a small loss even where it does nothing.
+inline at::Tensor dense_as(const at::Tensor& tensor, ScalarType dtype) {
+  return (tensor.scalar_type() == dtype ? tensor : tensor.to(dtype)).contiguous();
 }
 
 inline Matrix matrix_of(const at::Tensor& tensor, const at::Tensor& row_ids = {}) {
@@ -19,13 +25,12 @@ inline Matrix matrix_of(const at::Tensor& tensor, const at::Tensor& row_ids = {}
           static_cast<const int64_t*>(data_or_null(row_ids))};
 }
 
-enum class Phase : uint8_t { Forward, Backward };
-
 // Vectors are contiguous, in the accumulator's dtype, and may be undefined.
 struct SweepInputs {
   Phase phase;
   Options options;
-  at::Tensor operand;  // [rows, padded features]
+  at::Tensor input;    // [rows, features]
+  at::Tensor operand;  // on a GPU, the rows as the products read them: [rows, padded features]
   at::Tensor columns;  // [rows]
   at::Tensor weight;
   at::Tensor sample;        // the weight's rows that take part, sorted; undefined for all
@@ -33,19 +38,24 @@ struct SweepInputs {
   at::Tensor class_weight;  // [classes()], only under label smoothing
   at::Tensor kept;          // bytes that forward leaves for backward
 
-  int64_t rows() const { return operand.size(0); }
+  int64_t rows() const { return input.size(0); }
   int64_t classes() const { return sample.defined() ? sample.size(0) : weight.size(0); }
   int64_t features() const { return weight.size(1); }
+  at::TensorOptions accumulator() const {
+    return weight.options().dtype(options.accumulator_dtype());
+  }
+  RowKernel items(int64_t count) const { return {count, options.product_dtype == at::kDouble}; }
 };
 
 // Undefined ones are not wanted.
-struct SweepGrads {
-  at::Tensor operand;  // in the accumulator's dtype; ignored rows are left unwritten
-  at::Tensor weight;   // only the sample's rows are written
-  at::Tensor bias;
+struct LayerGrads {
+  at::Tensor input;
+  at::Tensor weight;  // only the sample's rows are written
+  at::Tensor bias;    // [classes()], in the accumulator's dtype
+  double input_factor;
 };
 
-// Each row's largest logits and their columns, in no order.
+// Each row's largest logits and their columns, best first.
 struct BestLogits {
   at::Tensor logits;
   at::Tensor columns;
@@ -55,19 +65,21 @@ class Sweep {
  public:
   static const Sweep& on(c10::Device device);
 
-  virtual ScalarType operand_dtype(const Options& options) const = 0;
-
   // The size of SweepInputs::kept, for at most `classes` classes.
   virtual c10::SymInt kept_bytes(const c10::SymInt& rows, const c10::SymInt& classes,
                                  const at::Tensor& weight, const Options& options) const = 0;
 
-  // These merge the classes into `stats`, a RowStats per row. There are rows and classes.
+  // Fills in the columns, and starts `stats`, a RowStats per row. It precedes each of the others.
+  virtual void prepare(SweepInputs& inputs, const TargetColumns& targets,
+                       const at::Tensor& stats) const = 0;
+
+  // For the following there are rows and classes. These two complete `stats`.
   virtual void forward(const SweepInputs& inputs, const at::Tensor& stats) const = 0;
   virtual BestLogits best(const SweepInputs& inputs, const at::Tensor& stats,
                           int64_t count) const = 0;
 
   virtual void backward(const SweepInputs& inputs, const at::Tensor& row_grads,
-                        const SweepGrads& grads) const = 0;
+                        const LayerGrads& grads) const = 0;
 
  protected:
   ~Sweep() = default;

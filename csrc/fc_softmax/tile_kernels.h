@@ -6,15 +6,18 @@
 
 namespace torch_ext::fc_softmax {
 
-// Logits are made a block at a time: a tile of classes by kBlockRows rows.
-constexpr int64_t kBlockRows = 64;
-constexpr int64_t kTileClasses = 192;
-// A kept block ends with the maxima that its exponentials are relative to.
-constexpr int64_t kKeptBlockSize = (kTileClasses + 1) * kBlockRows;
+// Logits are made a block at a time: some rows by a tile of classes.
+constexpr int64_t kTileClasses = 192;  // at most
+constexpr int64_t kTileStep = 16;
+// So few rows do not pay for transposing the weight.
+constexpr int64_t kThinRows = 4;
+
+// The kept bytes hold a header, the tiles' maxima, and then their exponentials.
+constexpr int64_t kKeptHeaderBytes = 128;  // with the room to align the exponentials
 
 // Untyped arrays hold the accumulator's type, and are null when absent.
 struct TileSweep {
-  Matrix operand;
+  Matrix input;
   const int64_t* columns;
   int64_t rows;
   Matrix weight;
@@ -23,14 +26,14 @@ struct TileSweep {
   int64_t classes;
   int64_t features;
   Formula formula;
-  bool bfloat16_products;
+  ScalarType product_dtype;  // float, double, or bfloat16 where the CPU has its instructions
   void* kept;
-  int64_t kept_size;  // in elements
+  int64_t kept_bytes;
 };
 
 struct TileForward : TileSweep {
   void* stats;
-  // For topk: each row's largest logits and their columns, in no order.
+  // For topk: each row's largest logits and their columns, best first.
   int64_t best_count;
   void* best_logits;
   int64_t* best_columns;
@@ -38,7 +41,8 @@ struct TileForward : TileSweep {
 
 struct TileBackward : TileSweep {
   const void* row_grads;
-  Matrix grad_operand;
+  double input_factor;
+  Matrix grad_input;
   Matrix grad_weight;
   void* grad_bias;
 };

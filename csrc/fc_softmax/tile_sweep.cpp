@@ -8,12 +8,15 @@
 namespace torch_ext::fc_softmax {
 namespace {
 
-bool uses_bfloat16_products(const Options& options) {
-  return options.product_dtype == ScalarType::BFloat16 && has_bfloat16_products();
+bool allows_bfloat16_products(const Options& options, const c10::SymInt& features) {
+  return options.product_dtype == ScalarType::BFloat16 && features >= 16 && has_bfloat16_products();
 }
 
 TileSweep describe(const SweepInputs& inputs) {
-  return {.operand = matrix_of(inputs.operand),
+  const Options& options = inputs.options;
+  const bool narrow =
+      inputs.rows() > kThinRows && allows_bfloat16_products(options, inputs.features());
+  return {.input = matrix_of(inputs.input),
           .columns = inputs.columns.const_data_ptr<int64_t>(),
           .rows = inputs.rows(),
           .weight = matrix_of(inputs.weight, inputs.sample),
@@ -21,30 +24,41 @@ TileSweep describe(const SweepInputs& inputs) {
           .class_weight = data_or_null(inputs.class_weight),
           .classes = inputs.classes(),
           .features = inputs.features(),
-          .formula = inputs.options.formula,
-          .bfloat16_products = uses_bfloat16_products(inputs.options),
+          .formula = options.formula,
+          .product_dtype = narrow ? ScalarType::BFloat16 : options.accumulator_dtype(),
           .kept = data_or_null(inputs.kept),
-          .kept_size = inputs.kept.numel() / inputs.operand.element_size()};
+          .kept_bytes = inputs.kept.defined() ? inputs.kept.numel() : 0};
 }
 
 class TileSweeper final : public Sweep {
  public:
-  ScalarType operand_dtype(const Options& options) const override {
-    return options.accumulator_dtype();
-  }
-
   c10::SymInt kept_bytes(const c10::SymInt& rows, const c10::SymInt& classes,
                          const at::Tensor& weight, const Options& options) const override {
+    const Formula& formula = options.formula;
+    // Smoothing would need the softcap's slope apart from the exponentials.
+    if (!options.any_grad() || (formula.softcap != 0 && formula.label_smoothing != 0)) return 0;
+    const c10::SymInt features = weight.sym_size(1);
+    const bool narrow = allows_bfloat16_products(options, features);
+    const auto wide_bytes = static_cast<int64_t>(c10::elementSize(options.accumulator_dtype()));
+    const c10::SymInt column_bytes =
+        narrow ? (rows + rows.min(kThinRows)) * (wide_bytes / 2) : rows * wide_bytes;
+    // Room for the tiles' padding, and for the maxima of tiles however small.
+    const c10::SymInt spare = classes.min(kTileClasses) + classes / kTileStep + 2 * kTileStep;
+    const c10::SymInt all = column_bytes * (classes + spare) + kKeptHeaderBytes;
+    auto limit = c10::SymInt(static_cast<int64_t>(options.workspace_bytes));
     // With few features, a second product is quicker than a trip through fresh memory.
-    const int64_t worth_keeping = uses_bfloat16_products(options) ? 96 : 48;
-    if (!options.any_grad() || weight.sym_size(1) < worth_keeping) return 0;
-    const auto block_bytes =
-        kKeptBlockSize * static_cast<int64_t>(c10::elementSize(options.accumulator_dtype()));
-    // A block for a few rows is mostly padding, so fewer of those are kept.
-    const c10::SymInt lanes = ((rows + kBlockRows - 1) / kBlockRows * kBlockRows).min(rows * 2);
-    const c10::SymInt tiles = (classes + kTileClasses - 1) / kTileClasses;
-    return (lanes * tiles * (block_bytes / kBlockRows))
-        .min(static_cast<int64_t>(options.workspace_bytes));
+    if (features < 48) limit = limit.min((classes * features).max(1 << 20));
+    return all.min(limit);
+  }
+
+  void prepare(SweepInputs& inputs, const TargetColumns& targets,
+               const at::Tensor& stats) const override {
+    auto* columns = inputs.columns.data_ptr<int64_t>();
+    for (int64_t row = 0, rows = inputs.rows(); row < rows; ++row) columns[row] = targets.find(row);
+    dispatch_floating(stats.scalar_type(), [&]<class T>(T /*type*/) {
+      using Stats = RowStats<Accumulator<T>>;
+      std::fill_n(static_cast<Stats*>(stats.data_ptr()), inputs.rows(), Stats());
+    });
   }
 
   void forward(const SweepInputs& inputs, const at::Tensor& stats) const override {
@@ -61,9 +75,10 @@ class TileSweeper final : public Sweep {
   }
 
   void backward(const SweepInputs& inputs, const at::Tensor& row_grads,
-                const SweepGrads& grads) const override {
-    launch_cpu(TileBackward{describe(inputs), row_grads.const_data_ptr(), matrix_of(grads.operand),
-                            matrix_of(grads.weight, inputs.sample), data_or_null(grads.bias)});
+                const LayerGrads& grads) const override {
+    launch_cpu(TileBackward{describe(inputs), row_grads.const_data_ptr(), grads.input_factor,
+                            matrix_of(grads.input), matrix_of(grads.weight, inputs.sample),
+                            data_or_null(grads.bias)});
   }
 };
 

@@ -3,10 +3,10 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
 #include "core/allocate.h"
+#include "core/launch.h"
 #include "fc_softmax/internal_op.h"
 
 namespace torch_ext::fc_softmax {
@@ -25,6 +25,28 @@ std::tuple<at::Tensor, at::Tensor> topk_meta(const at::Tensor& input, const at::
   return {result(options.accumulator_dtype()), result(at::kLong)};
 }
 
+// The best over all shards, for the given rows. Its columns are class ids.
+BestLogits merge_ranks(const Group& group, const Options& options, const BestLogits& own,
+                       int64_t first_row, int64_t rows) {
+  const auto range = [&](int64_t rank) {
+    return classes_of(rank, group.size(), options.total_classes);
+  };
+  const auto count = [&](int64_t rank) { return std::min(options.best_count, range(rank).size()); };
+  const auto candidates = [&](const at::Tensor& values) {
+    std::vector<at::Tensor> lists =
+        group.all_gather(at::constant_pad_nd(values, {0, count(0) - values.size(1)}))
+            .view({group.size(), values.size(0), count(0)})
+            .narrow(1, first_row, rows)
+            .unbind();
+    for (int64_t rank = 0; rank < group.size(); ++rank) {
+      lists[rank] = lists[rank].narrow(1, 0, count(rank));
+    }
+    return at::cat(lists, 1);
+  };
+  const auto [logits, places] = candidates(own.logits).topk(options.best_count);
+  return {logits, candidates(own.columns.add(range(group.rank()).begin)).gather(1, places)};
+}
+
 }  // namespace
 
 std::tuple<at::Tensor, at::Tensor> topk(const at::Tensor& input, const at::Tensor& weight,
@@ -35,45 +57,24 @@ std::tuple<at::Tensor, at::Tensor> topk(const at::Tensor& input, const at::Tenso
   const Options options = Options::unpack(reals, integers);
   const Group group(group_name);
   const Declaration declaration{"topk", options, weight, shard_record, rank_rows.expect_int()};
+  // The targets only tell the rows from the ranks' padding.
   const auto ids = input.options().dtype(at::kLong);
-  const Batch batch = share_rows(group, declaration, {input, at::zeros({input.size(0)}, ids)});
-  const Shard shard(Phase::Forward, group, options, batch, weight, bias, {}, {},
-                    allocate({0}, ids));
+  const at::Tensor targets =
+      group.size() > 1 ? input.new_zeros({input.size(0)}, ids) : at::Tensor();
+  const Shard shard(Phase::Forward, group, options,
+                    share_rows(group, declaration, {input, targets}), weight, bias, {}, {}, {});
 
   const int64_t rows = shard.inputs.rows();
-  const auto range = [&](int64_t rank) {
-    return classes_of(rank, group.size(), options.total_classes);
-  };
-  const auto count = [&](int64_t rank) { return std::min(options.best_count, range(rank).size()); };
-  const int64_t own_count = count(group.rank());
-  const BestLogits best = shard.has_work()
-                              ? shard.sweep.best(shard.inputs, shard.stats, own_count)
-                              : BestLogits{allocate({rows, own_count}, shard.accumulator),
-                                           allocate({rows, own_count}, ids)};
-
-  // [ranks, this rank's rows, width]
+  const int64_t count = std::min(options.best_count, shard.inputs.classes());
+  BestLogits best = shard.has_work() ? shard.sweep.best(shard.inputs, shard.stats, count)
+                                     : BestLogits{allocate({rows, count}, shard.stats.options()),
+                                                  allocate({rows, count}, ids)};
   const int64_t first_row = gathers_rows(group, options) ? group.rank() * declaration.rows : 0;
-  const auto from_all_ranks = [&](const at::Tensor& values, int64_t width) {
-    return group.all_gather(at::constant_pad_nd(values, {0, width - values.size(1)}))
-        .view({group.size(), rows, width})
-        .narrow(1, first_row, input.size(0));
-  };
-  const auto candidates = [&](const at::Tensor& values) {
-    std::vector<at::Tensor> lists = from_all_ranks(values, count(0)).unbind();
-    for (int64_t rank = 0; rank < group.size(); ++rank) {
-      lists[rank] = lists[rank].narrow(1, 0, count(rank));
-    }
-    return at::cat(lists, 1);
-  };
-  const at::Tensor stats = from_all_ranks(shard.stats.narrow(0, 0, rows), kRowStatsFields);
-  const at::Tensor maxima = stats.select(2, offsetof(RowStats<float>, max) / sizeof(float));
-  const at::Tensor sums = stats.select(2, offsetof(RowStats<float>, exp_sum) / sizeof(float));
-  const at::Tensor max = maxima.amax(0);
-  const at::Tensor log_total = maxima.sub(max).exp_().mul_(sums).sum(0).log_();
-
-  auto [logits, places] = candidates(best.logits).topk(options.best_count);
-  return {logits.sub_(max.unsqueeze(1)).sub_(log_total.unsqueeze(1)),
-          candidates(best.columns.add(range(group.rank()).begin)).gather(1, places)};
+  const RankStats stats(group, shard);
+  if (group.size() > 1) best = merge_ranks(group, options, best, first_row, input.size(0));
+  launch(input.device(), ToLogProbs{shard.inputs.items(input.size(0)), stats.view, first_row,
+                                    options.best_count, best.logits.data_ptr()});
+  return {std::move(best.logits), std::move(best.columns)};
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
