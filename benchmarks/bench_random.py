@@ -1,6 +1,8 @@
 """Cases that nobody tuned for, drawn from a fresh seed and ranked by their distance to the peers.
 
-`--family F --seed S --count 1` repeats the case that a table lists with seed S.
+`python -m benchmarks.bench_random --family F --seed S --count 1` repeats a case, and `--help` lists
+the other options. A layer's sizes are rows, features and classes, and "gradients" lists the inputs
+that get one. The noise is the spread of a case's rounds, and at least 3%.
 """
 
 import argparse
@@ -90,16 +92,22 @@ def print_summary(results: list[Result], seed: int) -> None:
     for result in results:
         groups[result.family, result.verdict.interface].append(result.verdict)
     print_header(
-        f"Random cases from seed {seed}. Means are geometric, over the fastest peer that a user of "
-        "the interface has, and over the fastest in the same interface (like for like).",
-        ["family", "interface", "cases", "mean", "lowest", "like for like", "behind"],
+        f"From seed {seed}. The geometric mean of the speed-ups, and the number of cases behind: "
+        "first against the fastest peer that a user of the interface has, then against the fastest "
+        "in the same interface. The two differ most where a call into torch.compile or TorchScript "
+        "costs more than an eager peer's whole work.",
+        ["family", "interface", "cases", "mean", "behind", "like for like", "behind"],
     )
     for names, verdicts in groups.items():
-        speedups = [verdict.speedup for verdict in verdicts]
-        mean = statistics.geometric_mean(speedups)
-        alike = statistics.geometric_mean(verdict.like_for_like for verdict in verdicts)
         print_row(
-            [*names, len(verdicts), mean, min(speedups), alike, sum(v.behind for v in verdicts)]
+            [
+                *names,
+                len(verdicts),
+                statistics.geometric_mean(verdict.speedup for verdict in verdicts),
+                sum(verdict.behind for verdict in verdicts),
+                statistics.geometric_mean(verdict.like_for_like for verdict in verdicts),
+                sum(verdict.behind_its_like for verdict in verdicts),
+            ]
         )
 
 

@@ -42,10 +42,14 @@ def ours_and_peer(draw: Draw, peer_name: str) -> dict[str, Callable]:
 
 def compiled(draw: Draw) -> dict[str, Loop]:
     torch.compiler.reset()
-    return {
-        name: loop_of(torch.compile(function, fullgraph=True, dynamic=False), draw.inputs, draw)
-        for name, function in ours_and_peer(draw, "compiled").items()
-    }
+
+    def compile(name: str, function: Callable) -> Loop:
+        # With Inductor's own random numbers, ours could not be compared with the reference.
+        options = {"fallback_random": name == "ours" and draw.reference is not None}
+        function = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+        return loop_of(function, draw.inputs, draw)
+
+    return {name: compile(name, f) for name, f in ours_and_peer(draw, "compiled").items()}
 
 
 def torchscript(draw: Draw) -> dict[str, Loop]:

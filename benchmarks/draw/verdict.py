@@ -31,6 +31,10 @@ class Verdict:
     def behind(self) -> bool:
         return self.speedup < 1 - self.noise
 
+    @property
+    def behind_its_like(self) -> bool:
+        return self.like_for_like < 1 - self.noise
+
 
 def widened(draw: Draw) -> Draw:
     def widen(tensor: Tensor | None) -> Tensor | None:
