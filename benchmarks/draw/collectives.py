@@ -19,7 +19,7 @@ def gloo() -> dist.ProcessGroup:
     return dist.new_group(backend="gloo")
 
 
-def stock_collectives(name: str, op: str) -> dict:
+def stock_collectives(name: str, op: str) -> tuple[dict, dict]:
     """Both of torch.distributed's differentiable kinds, on Gloo."""
     group, group_name = gloo(), gloo().group_name
     op_name = {"prod": "product", "mean": "sum"}.get(op, op)
@@ -48,7 +48,7 @@ def stock_collectives(name: str, op: str) -> dict:
     def finish(peer):
         return (lambda input: peer(input) / RANKS) if op == "mean" else peer
 
-    return {"functional": finish(by_op), "nn.functional": finish(by_function)}
+    return {"functional": finish(by_op)}, {"nn.functional": finish(by_function)}
 
 
 def collective(dice: Dice, name: str) -> Draw:
@@ -71,7 +71,7 @@ def collective(dice: Dice, name: str) -> Draw:
         f"{type(module).__name__ if as_module else name} {op} {list(input.shape)} on {backend}",
         [input],
         module if as_module else functools.partial(function, **options),
-        stock_collectives(name, op),
+        *stock_collectives(name, op),
     )
 
 

@@ -18,10 +18,11 @@ class Draw:
     label: str
     inputs: list[Tensor | None]  # those whose gradient is wanted require it
     ours: Callable
-    peers: dict[str, Callable]  # the first is also traced and compiled
+    peers: dict[str, Callable]  # made of ATen's ops, so every interface has them
+    python_peers: dict[str, Callable] = field(default_factory=dict)
+    compiled_peer: str | None = None  # which of `peers` compiles best, if not the first
     # The case's name in cpp/steps.cpp, and its other arguments.
     cpp: tuple[str, dict[str, object]] | None = None
-    python_only: bool = False
     autocast: bool = False
     # What ours must agree with, where the peers draw random numbers of their own.
     reference: Callable | None = None

@@ -30,17 +30,13 @@ def loop_of(function: Callable, inputs: list[Tensor | None], draw: Draw) -> Loop
 
 
 def python(draw: Draw) -> dict[str, Loop]:
-    functions = {"ours": draw.ours, **draw.peers}
+    functions = {"ours": draw.ours, **draw.peers, **draw.python_peers}
     return {name: loop_of(function, draw.inputs, draw) for name, function in functions.items()}
 
 
-def ours_and_peer(draw: Draw, peer_name: str) -> dict[str, Callable]:
-    return (
-        {} if draw.python_only else {"ours": draw.ours, peer_name: next(iter(draw.peers.values()))}
-    )
-
-
 def compiled(draw: Draw) -> dict[str, Loop]:
+    if not draw.peers:
+        return {}
     torch.compiler.reset()
 
     def compile(name: str, function: Callable) -> Loop:
@@ -49,7 +45,8 @@ def compiled(draw: Draw) -> dict[str, Loop]:
         function = torch.compile(function, fullgraph=True, dynamic=False, options=options)
         return loop_of(function, draw.inputs, draw)
 
-    return {name: compile(name, f) for name, f in ours_and_peer(draw, "compiled").items()}
+    peer = draw.peers[draw.compiled_peer or next(iter(draw.peers))]
+    return {name: compile(name, f) for name, f in {"ours": draw.ours, "compiled": peer}.items()}
 
 
 def torchscript(draw: Draw) -> dict[str, Loop]:
@@ -64,7 +61,8 @@ def torchscript(draw: Draw) -> dict[str, Loop]:
         loop(2)  # the executor optimises a graph after it has profiled it
         return loop
 
-    return {name: trace(function) for name, function in ours_and_peer(draw, "traced").items()}
+    peers = {f"traced {name}": trace(function) for name, function in draw.peers.items()}
+    return {"ours": trace(draw.ours), **peers} if peers else {}
 
 
 @functools.cache
@@ -84,12 +82,11 @@ def cpp(draw: Draw) -> dict[str, Loop]:
         return {}
     load_cpp_steps()
     (case, options), steps = draw.cpp, torch.ops.torch_ext_benchmarks
-    peers = [name for name in draw.peers if not name.startswith("chunked")]  # that one is Python
     return {
         name if name == "ours" else f"C++ {name}": functools.partial(
             steps.repeat, case, name, draw.inputs, options, draw.incoming
         )
-        for name in ("ours", *peers)
+        for name in ("ours", *draw.peers)
     }
 
 

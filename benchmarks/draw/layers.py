@@ -63,7 +63,8 @@ def loss(dice: Dice, name: str = "loss") -> Draw:
         describe(name, input, weight, options, **present),
         [input, weight, target, bias, class_weight],
         functools.partial(te.fc_softmax_loss, **options),
-        {"eager": stock.loss(**options), **stock.chunked_losses(chunks, **options)},
+        {"eager": stock.loss(**options)},
+        stock.chunked_losses(chunks, **options),
         cpp=("loss", options),
         autocast=autocast,
     )
@@ -95,7 +96,7 @@ def loss_and_correct(dice: Dice) -> Draw:
         return stock.loss_of_logits(logits, target, class_weight, cosine_scale, **options), correct
 
     draw.ours = lambda input, weight, target, *_: head.loss_and_correct(input, target)
-    draw.peers = {"eager": peer}
+    draw.peers, draw.python_peers = {"eager": peer}, {}
     return draw
 
 
@@ -179,8 +180,8 @@ def to_linear(dice: Dice) -> Draw:
         f"to_linear {features}, {classes}",
         [],
         lambda: head.to_linear().weight,
+        {},
         {"eager": lambda: copy.deepcopy(linear).weight},
-        python_only=True,
     )
 
 
@@ -205,8 +206,8 @@ def clip_grad_norm(dice: Dice) -> Draw:
         f"clip_grad_norm_ {norm_type:g} of {elements} in {count} layers" + " clips" * clips,
         [],
         lambda: te.clip_grad_norm_(model, limit, norm_type),
+        {},
         {"eager": lambda: peer(True), "one by one": lambda: peer(False)},
-        python_only=True,
     )
 
 

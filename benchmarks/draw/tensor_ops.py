@@ -153,6 +153,7 @@ def scatter(dice: Dice) -> Draw:
         ],
         lambda input, src, index, *_: te.scatter(input, dim, index, src, reduce, include_self),
         {"scatter": by_scatter} | ({"index": by_index} if by_rows else {}),
+        compiled_peer="index" if by_rows and (reduce is None or adds) else None,
         cpp=("scatter", {"dim": dim, "reduce": name, "include_self": include_self}),
         same_gradients=reduce is not None and (include_self or reduce not in ("max", "min")),
     )
