@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_ext as te
+from tests.conftest import needs_torchscript
 from tests.fc_softmax_helpers import ARCFACE, OPTIONS, TOLERANCE, relative_error
 from tests.ranks import run_ranks
 from tests.reference import fc_softmax as reference
@@ -84,9 +85,45 @@ def test_one_process(device, dtype, options):
         assert head.logits(input).dtype == (dtype if dtype == torch.float64 else torch.bfloat16)
 
 
+def sum_frequent_ids(rank, size, script):
+    for dtype, count, features in itertools.product(TOLERANCE, [0, 300, 3000], [3, 40]):
+        head = te.DistributedFCSoftmax(features, 3, dtype=dtype, replicated_input=True)
+        ids = torch.randint(3, (count, 2))[:, :1]
+        incoming = torch.rand(count, 1, features).to(dtype)
+        vectors = (torch.jit.script(head) if script else head).embed(ids)
+        assert torch.equal(vectors, head.to_linear().weight[ids])
+        vectors.backward(incoming)
+        expected = torch.zeros(3, features, dtype=torch.float64)
+        expected.index_add_(0, ids[:, 0], incoming[:, 0].double())
+        own = expected[head.class_start : head.class_end]
+        torch.testing.assert_close(head.weight.grad, own.to(dtype))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("script", [False, pytest.param(True, marks=needs_torchscript)])
+def test_a_frequent_id_loses_no_gradient(size, script):
+    run_ranks(size, sum_frequent_ids, script)
+
+
+def test_embed_has_a_second_derivative():
+    head, ids = te.DistributedFCSoftmax(2, 3, dtype=torch.float64), torch.randint(3, (600,))
+    [grad] = torch.autograd.grad(head.embed(ids).square().sum(), head.weight, create_graph=True)
+    [second] = torch.autograd.grad(grad.sum(), head.weight)
+    assert torch.equal(second, 2 * ids.bincount().double().unsqueeze(1).expand(3, 2))
+
+
+def test_to_linear_copies_a_transposed_weight():
+    head = te.DistributedFCSoftmax(FEATURES, 9)
+    head.weight = nn.Parameter(head.weight.T.contiguous().T)
+    weight = head.to_linear().weight
+    assert torch.equal(weight, head.weight)
+    assert weight.data_ptr() != head.weight.data_ptr()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_mistakes_on_one_process(transposed):
-    head = te.DistributedFCSoftmax(FEATURES, 9, max_rows=3)
+def test_mistakes_on_one_process(transposed, dtype):
+    head = te.DistributedFCSoftmax(FEATURES, 9, max_rows=3, dtype=dtype)
     if transposed:
         head.weight = nn.Parameter(head.weight.T.contiguous().T)
     for bad in -1, 9:

@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.jit import is_scripting
 
-from torch_ext._agreement import Layout, LayoutFields, agree, check_replicas, holds
+from torch_ext._agreement import Layout, LayoutFields, agree, check_replicas
+from torch_ext._lookup import check_ids, look_up, look_up_and_check
 
 
 def _pad_rows(tensor: Tensor, rows: int) -> Tensor:
@@ -91,29 +92,13 @@ def logits(
     return scores.view(list(input.shape[:-1]) + [layout.classes])  # noqa: RUF005 (TorchScript)
 
 
-def _check_ids(ids: Tensor, classes: int) -> None:
-    valid = ids.clamp(0, classes - 1) == ids
-    message = f"embed: expected ids in [0, {classes})"
-    if not holds(valid, message, may_wait=False):
-        raise IndexError(f"{message}, but got {int(ids[~valid][0])}")
-
-
-def _look_up_and_check(ids: Tensor, weight: Tensor) -> Tensor:
-    """In eager code the lookup's own check will do, until it fails."""
-    try:
-        return torch.embedding(weight, ids)
-    except IndexError:
-        _check_ids(ids, weight.size(0))
-        raise
-
-
 def _local_vectors(ids: Tensor, weight: Tensor, start: int) -> Tensor:
     """The vectors of the ids that this shard has, and zeros for the others."""
     if weight.size(0) == 0:
         return weight.sum(0).expand(ids.size(0), -1)
     own = (ids >= start) & (ids < start + weight.size(0))
     # As a product, an overflow in any row's gradient shows on every shard, as GradScaler needs.
-    return F.embedding((ids - start) * own, weight) * own.unsqueeze(1)
+    return look_up((ids - start) * own, weight) * own.unsqueeze(1)
 
 
 def embed(ids: Tensor, weight: Tensor, shard: Tensor, fields: LayoutFields) -> Tensor:
@@ -127,19 +112,14 @@ def embed(ids: Tensor, weight: Tensor, shard: Tensor, fields: LayoutFields) -> T
     padded = agree("embed", layout, shard, count, mode, mistake)
 
     if layout.ranks == 1:
-        ids = ids.long()
-        if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
-            if not is_compiling():
-                return _look_up_and_check(ids, weight)
-        _check_ids(ids, layout.classes)
-        return torch.embedding(weight, ids)
+        return look_up_and_check(ids.long(), weight)
 
     rows = ids.flatten().long()
     if layout.replicated_input:
         check_replicas("embed", layout, rows, may_wait=layout.max_rows is None)
     else:
         rows = torch.ops.torch_ext.all_gather(_pad_rows(rows, padded), layout.group)
-    _check_ids(rows, layout.classes)
+    check_ids(rows, layout.classes)
 
     local = _local_vectors(rows, weight, layout.rank * layout.shard_size)
     fixed = local.detach()
@@ -158,6 +138,8 @@ def embed(ids: Tensor, weight: Tensor, shard: Tensor, fields: LayoutFields) -> T
 def whole(parameter: Tensor, shard: Tensor, layout: Layout) -> Tensor:
     agree("to_linear", layout, shard, 0, 300 + parameter.element_size(), "")
     own = parameter.detach()
+    if layout.ranks == 1 and not own.is_contiguous():
+        return own.clone()  # as in a deep copy, the layout stays
     if len(own) < layout.shard_size:
         own = _pad_rows(own, layout.shard_size)
     return torch.ops.torch_ext.all_gather(own, layout.group)[: layout.classes]

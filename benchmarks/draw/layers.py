@@ -166,7 +166,10 @@ def embed(dice: Dice) -> Draw:
         f"embed {rows}, {features}, {classes}",
         [torch.randint(classes, (rows,), device=dice.device), head.weight],
         lambda ids, weight: head.embed(ids),
-        {"eager": lambda ids, weight: F.embedding(ids, weight)},
+        {
+            "F.embedding": lambda ids, weight: F.embedding(ids, weight),
+            "index_select": lambda ids, weight: weight.index_select(0, ids),
+        },
     )
 
 

@@ -1,0 +1,70 @@
+"""`F.embedding`, whose backward on the CPU adds one row at a time, in the weight's dtype.
+
+That is slow, and in 16 bits it loses most of a frequent id's gradient. All of this is scriptable.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.jit import is_scripting
+
+from torch_ext._agreement import holds
+from torch_ext._scatter import scatter
+
+
+def _as_index(ids: Tensor, features: int) -> Tensor:
+    return ids.reshape(-1, 1).expand(-1, features)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, ids: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(ids)
+        context.shape = weight.shape
+        return torch.embedding(weight, ids)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+        index = _as_index(context.saved_tensors[0], grad.size(-1))
+        zeros = grad.new_zeros(grad.size(-1)).expand(context.shape)
+        return None, scatter(zeros, 0, index, grad.reshape(index.shape), "sum")
+
+
+def look_up(ids: Tensor, weight: Tensor) -> Tensor:
+    if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+        if is_compiling():  # the compiler has a backward of its own
+            return torch.embedding(weight, ids)
+    if not (weight.requires_grad and weight.is_cpu and torch.is_grad_enabled()):
+        return torch.embedding(weight, ids)
+    if weight.element_size() > 2 and ids.numel() < 512 and weight.numel() < 1 << 22:
+        return torch.embedding(weight, ids)  # too little work to pay for the detour
+    if not is_scripting():
+        return _LookUp.apply(ids, weight)
+    else:
+        vectors = weight.gather(0, _as_index(ids, weight.size(1)))
+        return vectors.view(list(ids.shape) + [weight.size(1)])  # noqa: RUF005 (TorchScript)
+
+
+def check_ids(ids: Tensor, classes: int) -> None:
+    valid = ids.clamp(0, classes - 1) == ids
+    message = f"embed: expected ids in [0, {classes})"
+    if not holds(valid, message, may_wait=False):
+        raise IndexError(f"{message}, but got {int(ids[~valid][0])}")
+
+
+def _look_up_then_check(ids: Tensor, weight: Tensor) -> Tensor:
+    try:
+        return look_up(ids, weight)
+    except IndexError:
+        check_ids(ids, weight.size(0))
+        raise
+
+
+def look_up_and_check(ids: Tensor, weight: Tensor) -> Tensor:
+    if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+        if not is_compiling():  # the lookup's own check will do, until it fails
+            return _look_up_then_check(ids, weight)
+    check_ids(ids, weight.size(0))
+    return look_up(ids, weight)
