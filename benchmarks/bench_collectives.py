@@ -1,7 +1,9 @@
 """The shm backend against Gloo and Open MPI, and te.distributed against a backend's own calls.
 
-Open MPI takes part where the `openmpi` and `mpi4py` packages are installed. Sizes are those of the
-whole tensor: the input of a reduce-scatter, the output of an all-gather.
+Open MPI takes part, on its shared-memory transport, where the `openmpi` and `mpi4py` packages are
+installed. Sizes are those of the whole tensor: the input of a reduce-scatter, the output of an
+all-gather. te.distributed allocates its result. Gloo's own calls write to an existing tensor,
+except that its all_reduce works on a copy.
 """
 
 import importlib.util
