@@ -105,7 +105,7 @@ CASES = [
     ("topk", topk, {"rows": 128, "classes": 200_000, "k": 10}, {}),
     ("logits", logits, {"rows": 64, "classes": 200_000}, {}),
     ("embed", embed, {"rows": 100_000, "classes": 100_000}, {}),
-    ("clip_grad_norm_", clip_grad_norm, {"tensors": 100, "elements": 120_000}, {}),
+    ("clip_grad_norm_", clip_grad_norm, {"tensors": 100, "elements": 200_000}, {}),
     ("shuffle", shuffle, IMAGES, {"channels_last": False}),
     ("shuffle, channels_last", shuffle, IMAGES, {"channels_last": True}),
     ("minimum", minimum, {"rows": 10_000}, {"columns": 1000, "broadcast": False}),
@@ -127,7 +127,7 @@ RANK_CASES = [
 def costs(job: Job, device: str) -> tuple[float, int]:
     step, inputs = job
     # One size after the other, or each would evict the memory that the other keeps for reuse.
-    seconds = median_seconds({"step": step}, device, rounds=3)["step"]
+    seconds = median_seconds({"step": step}, device)["step"]
     return seconds, peak_bytes(step, device) + sum(tensor.nbytes for tensor in inputs)
 
 
