@@ -14,6 +14,7 @@ constexpr int64_t kTileBytes = 256 << 10;
 constexpr int64_t kPlanesPerTile = 512;  // long planes need no cache, and are best read in order
 constexpr int64_t kRevisitedTileBytes = 64 << 10;  // for tiles that take several passes
 constexpr int64_t kTransposedSide = 64;
+constexpr int64_t kTransposedLineBytes = 1 << 10;
 
 bool needs_staging(const CpuArgs& args, const View& input) {
   if (input.channels == 0) return false;
@@ -35,7 +36,8 @@ Extents choose_tile(const CpuArgs& args, int64_t bytes) {
     whole_channels |= needs_staging(args, input);
     const int across = transposed_dim(args.dims, input.strides);
     if (across < 0) continue;
-    for (const int dim : {0, across}) tile[dim] = std::min(args.sizes[dim], kTransposedSide);
+    tile[across] = even_part(args.sizes[across], kTransposedSide);
+    tile[0] = even_part(args.sizes[0], kTransposedLineBytes / args.element_bytes);
   }
   if (whole_channels) tile[args.channel_dim] = args.sizes[args.channel_dim];
   const int64_t plane_bytes = product(args.channel_dim, args.sizes) * args.element_bytes;

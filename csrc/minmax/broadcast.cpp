@@ -10,6 +10,23 @@ bool is(const Int& value, int64_t number) {
   return TORCH_GUARD_OR_FALSE(c10::sym_eq(value, Int(number)));
 }
 
+// Where this overflows, so does the tensor's size, which the allocation refuses.
+int64_t stride_past(int64_t stride, int64_t size) {
+  return static_cast<int64_t>(stride * std::max<uint64_t>(size, 1));
+}
+
+c10::SymInt stride_past(const c10::SymInt& stride, const c10::SymInt& size) {
+  return stride * size.max(1);
+}
+
+c10::SymIntArrayRef symbolic(c10::IntArrayRef sizes) {
+  return c10::fromIntArrayRefKnownNonNegative(sizes);
+}
+
+c10::SymIntArrayRef symbolic(c10::SymIntArrayRef sizes) {
+  return sizes;
+}
+
 }  // namespace
 
 template <class Int>
@@ -65,25 +82,14 @@ template <class Int>
 at::Tensor Broadcast<Int>::allocate(c10::ArrayRef<Int> sizes,
                                     const at::TensorOptions& options) const {
   const auto missing = static_cast<int64_t>(sizes_.size() - sizes.size());
-  Ints strides(sizes_);  // for its room
-  strides.pop_back_n(missing);
+  c10::SymDimVector strides(sizes.size());
   Int stride = 1;
   for (const int64_t dim : order_) {
     if (dim < missing) continue;
     strides[dim - missing] = stride;
-    if constexpr (std::is_integral_v<Int>) {
-      // Where this overflows, so does the size, which the allocation refuses.
-      __builtin_mul_overflow(stride, std::max<Int>(sizes[dim - missing], 1), &stride);
-    } else {
-      stride *= sizes[dim - missing].max(1);
-    }
+    stride = stride_past(stride, sizes[dim - missing]);
   }
-  if constexpr (std::is_integral_v<Int>) {
-    return allocate_strided(c10::fromIntArrayRefSlow(sizes), c10::fromIntArrayRefSlow(strides),
-                            options);
-  } else {
-    return allocate_strided(sizes, strides, options);
-  }
+  return allocate_strided(symbolic(sizes), strides, options);
 }
 
 template class Broadcast<int64_t>;

@@ -25,7 +25,7 @@ class Broadcast {
   at::Tensor allocate(c10::ArrayRef<Int> sizes, const at::TensorOptions& options) const;
 
  private:
-  using Ints = c10::SmallVector<Int, 5>;
+  using Ints = c10::SmallVector<Int, c10::kDimVectorStaticSize>;
 
   void sort_by_stride(const std::array<Ints, 2>& strides);
 

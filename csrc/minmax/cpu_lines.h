@@ -46,45 +46,46 @@ TE_INLINE inline bool is_long(const Lines& lines) {
   return lines.length * sizeof(T) >= kShortestStreamedLine;
 }
 
-// A constant input is read from one register's worth of copies, so the loops need no branch.
+// An input along a line. Lanes past the line's end are zero.
 template <class T>
 class Reader {
  public:
-  using Stored = typename Lanes<T>::Stored;
-
-  TE_INLINE Reader(const Lines& lines, int input, int64_t line, Stored& copies)
-      : data_(lines.data[input] + line * lines.strides[input]) {
-    if (lines.forms[input] != Form::kConstant) return;
-    // Subtraction, because adding to zero would lose the sign of -0.
-    copies = load<std::remove_reference_t<decltype(copies[0])>>(data_) - Stored{};
-    data_ = reinterpret_cast<const char*>(&copies);
-    moves_ = 0;
-  }
+  TE_INLINE Reader(const Lines& lines, int input, int64_t line)
+      : data_(reinterpret_cast<const T*>(lines.data[input] + line * lines.strides[input])),
+        constant_(lines.forms[input] == Form::kConstant),
+        // Subtraction, because adding to zero would lose the sign of -0.
+        first_(load<std::remove_reference_t<decltype(first_[0])>>(data_) - Stored{}) {}
 
   template <class Length>
-  TE_INLINE typename Lanes<T>::Wide next(Length length) {
-    const char* from = std::exchange(data_, data_ + (length * sizeof(T) & moves_));
-    if constexpr (std::is_class_v<Length>) return Lanes<T>::widen(load<Stored>(from));
-    return Lanes<T>::widen(load_part<Stored>(from, length * sizeof(T)));
+  TE_INLINE typename Lanes<T>::Wide get(int64_t at, Length length) const {
+    if constexpr (std::is_class_v<Length>) {
+      return Lanes<T>::widen(constant_ ? first_ : load<Stored>(data_ + at));
+    } else {
+      const int64_t bytes = length * sizeof(T);
+      return Lanes<T>::widen(constant_ ? keep_part(first_, bytes)
+                                       : load_part<Stored>(data_ + at, bytes));
+    }
   }
 
  private:
-  const char* data_;
-  uint64_t moves_ = -1;  // a mask
+  using Stored = typename Lanes<T>::Stored;
+
+  const T* data_;
+  bool constant_;
+  Stored first_;
 };
 
 template <class T, bool kMaximum>
 void forward_lines(const Lines& shared) {
   const Lines lines = shared;  // a copy, which the stores cannot alias
   const bool streams = lines.streams && is_long<T>(lines);
-  typename Lanes<T>::Stored copies[2];
   for (int64_t line = 0; line < lines.count; ++line) {
-    Reader<T> xs(lines, kX, line, copies[kX]);
-    Reader<T> ys(lines, kY, line, copies[kY]);
+    const Reader<T> xs(lines, kX, line);
+    const Reader<T> ys(lines, kY, line);
     char* result = lines.data[kFirstOutput] + line * lines.strides[kFirstOutput];
     const auto step = [&](int64_t at, auto length) TE_INLINE {
-      auto x = xs.next(length);
-      const auto y = ys.next(length);
+      auto x = xs.get(at, length);
+      const auto y = ys.get(at, length);
       for (int part = 0; part < Lanes<T>::kParts; ++part) {
         x.parts[part] = extremum(x.parts[part], y.parts[part], kMaximum);
       }
@@ -145,20 +146,19 @@ template <class T, bool kSplitTies>
 void backward_lines(const Lines& shared) {
   constexpr int64_t kStretch = kTermsPerFloatSum * Lanes<T>::kCount;
   const Lines lines = shared;  // a copy, which the stores cannot alias
-  typename Lanes<T>::Stored copies[3];
   for (int64_t line = 0; line < lines.count; ++line) {
-    Reader<T> xs(lines, kX, line, copies[kX]);
-    Reader<T> ys(lines, kY, line, copies[kY]);
-    Reader<T> grads(lines, kGrad, line, copies[kGrad]);
+    const Reader<T> xs(lines, kX, line);
+    const Reader<T> ys(lines, kY, line);
+    const Reader<T> grads(lines, kGrad, line);
     GradientWriter<T, kSplitTies> dx(lines, kX, line);
     GradientWriter<T, kSplitTies> dy(lines, kY, line);
     const int64_t head = is_long<T>(lines) ? std::max(dx.head(), dy.head()) : 0;
     for (int64_t begin = 0, end = 0; begin < lines.length; begin = end) {
       end = begin < head ? head : std::min(begin + kStretch, lines.length);
       for_each_register<T>(begin, end, [&](int64_t at, auto length) TE_INLINE {
-        auto x = xs.next(length);
-        auto y = ys.next(length);
-        const auto grad = grads.next(length);
+        auto x = xs.get(at, length);
+        auto y = ys.get(at, length);
+        const auto grad = grads.get(at, length);
         for (int part = 0; part < Lanes<T>::kParts; ++part) {
           const auto terms = gradients(x.parts[part], y.parts[part], grad.parts[part], kSplitTies);
           x.parts[part] = terms.of[kX];

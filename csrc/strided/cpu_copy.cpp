@@ -27,6 +27,7 @@ void copy_lines(const Box& box, Word* to, const Word* from) {
     const auto move = [=](int64_t at)
                           TE_INLINE { store(line + at, kFill ? fill : load<Words>(source + at)); };
     if (!kFill) prefetch_ahead(source);
+    if (!kFill && sizeof(Words) >= 32) prefetch_ahead(line);
     move(0);
     if constexpr (sizeof(Words) == kRegisterBytes) {
       // A store that straddles two cache lines costs double.

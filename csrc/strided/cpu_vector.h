@@ -87,7 +87,8 @@ TE_INLINE inline int64_t until_aligned(const T* data) {
   return -reinterpret_cast<uintptr_t>(data) % kRegisterBytes / sizeof(T);
 }
 
-// These two touch only the first `bytes` of a register, which are fewer than all. The rest is zero.
+// These three touch only the first `bytes` of a register, which are fewer than all. The rest is
+// zero.
 template <class V>
 TE_INLINE inline V load_part(const void* from, int64_t bytes) {
 #ifdef __AVX512BW__
@@ -96,6 +97,16 @@ TE_INLINE inline V load_part(const void* from, int64_t bytes) {
   V value{};
   std::memcpy(&value, from, bytes);
   return value;
+#endif
+}
+
+template <class V>
+TE_INLINE inline V keep_part(V value, int64_t bytes) {
+#ifdef __AVX512BW__
+  const auto whole = reinterpret_cast<__m512i>(value);
+  return reinterpret_cast<V>(_mm512_maskz_mov_epi8((uint64_t{1} << bytes) - 1, whole));
+#else
+  return load_part<V>(&value, bytes);
 #endif
 }
 
