@@ -138,7 +138,8 @@ def scatter(dice: Dice) -> Draw:
             return (input.index_add if adds else input.index_copy)(dim, row_index, src)
         return input.index_reduce(dim, row_index, src, name, include_self=include_self)
 
-    by_rows = expanded and (reduce != "sum" or adds)
+    # index_reduce has no sum, and fails an internal assertion on 16-bit rows of one element.
+    by_rows = expanded and (reduce != "sum" or adds) and not (others and width == 1)
     notes = (
         " sorted" * ordered + " int32" * (own_index is not index) + " alone" * (not include_self)
     )

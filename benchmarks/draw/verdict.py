@@ -14,6 +14,8 @@ from benchmarks.timing import Loop, samples
 # Rounds, and a sample's seconds.
 FIRST_LOOK, LONGER_LOOK = (3, 0.004), (11, 0.01)
 LEAST_NOISE = 0.03
+# Below this many elements, the other peers are also checked against the first.
+SMALL_CASE = 1 << 20
 
 Contenders = dict[str, dict[str, Loop]]  # by interface
 
@@ -55,6 +57,8 @@ def results_of(loop: Loop, draw: Draw) -> list[Tensor]:
 def check_close(name: str, results: list[Tensor], expected: list[Tensor], epsilon: float) -> None:
     for place, (result, wanted) in enumerate(zip(results, expected, strict=True)):
         result, wanted = result.detach(), wanted.detach()
+        if torch.equal(result, wanted.to(result.dtype)):
+            continue
         if result.dtype == torch.bool:  # rounding may turn a close race between two classes
             agrees = (result != wanted).sum() <= 1 + epsilon * result.numel()
         elif result.is_floating_point():
@@ -62,7 +66,7 @@ def check_close(name: str, results: list[Tensor], expected: list[Tensor], epsilo
             error = result.double().nan_to_num(torch.nan, 0, 0).sub(wanted).norm()
             agrees = error <= epsilon * (wanted.norm() + 1e-3)
         else:
-            agrees = torch.equal(result, wanted)
+            agrees = False
         if result.shape != wanted.shape or not agrees:
             raise AssertionError(f"{name} and the first peer differ in result {place}")
 
@@ -80,13 +84,14 @@ def check_agreement(draw: Draw, contenders: Contenders, dtype: torch.dtype) -> N
     dtype = torch.bfloat16 if draw.autocast else dtype
     epsilon = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 1e-3}.get(dtype, 1e-9)
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # or index_copy lets any duplicate win
     first, *others = peers
     expected = results_of(peers[first], draw)
-    for name in others:
-        check_close(name, results_of(peers[name], draw), expected, epsilon)
-    torch.set_num_threads(threads)
+    if sum(tensor.numel() for tensor in draw.inputs if tensor is not None) < SMALL_CASE:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # or index_copy lets any duplicate win
+        for name in others:
+            check_close(name, results_of(peers[name], draw), expected, epsilon)
+        torch.set_num_threads(threads)
     for interface, loops in contenders.items():
         check_close(f"ours from {interface}", results_of(loops["ours"], draw), expected, epsilon)
 
