@@ -27,7 +27,7 @@ class ForwardWorker : public Worker<Products, ForwardWorker<Products>> {
         best_(held_, sweep.best_count, sweep.classes, shared.scratch) {}
 
   // Writes the results for these rows, over the classes of all the given workers.
-  void finish(Range rows, c10::ArrayRef<ForwardWorker> workers) {
+  void finish(Range rows, std::span<const ForwardWorker> workers) {
     const int64_t count = sweep_.best_count;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t at = row - origin_;
@@ -176,7 +176,7 @@ void sweep_forward(const TileForward& sweep) {
   if (plan.rows.count == 0) return;
   const Shared<Products> shared(plan, {.left = true}, {.values = true, .transposed = !plan.thin},
                                 scratch);
-  auto workers = ForwardWorker<Products>::run_all(shared, sweep);
+  const auto workers = ForwardWorker<Products>::run_all(shared, sweep);
   if (plan.rows.is_long) return;
   // Each worker finishes some rows, with its own scratch for their lists.
   const int64_t worth_threads = sweep.best_count > 0 ? 1024 / (sweep.best_count + 8) : 512;

@@ -3,7 +3,8 @@
 // A block is [rows, a tile of classes], so vector lanes run along the classes.
 #pragma once
 
-#include <vector>
+#include <memory>
+#include <span>
 
 #include "fc_softmax/cpu_math.h"
 #include "fc_softmax/cpu_products.h"
@@ -43,11 +44,12 @@ class alignas(kCacheLine) Worker {
   using V = Vec<A>;
 
  public:
-  static std::vector<Derived> run_all(const Shared<Products>& shared, const auto&... arguments) {
-    std::vector<Derived> workers;
-    workers.reserve(shared.plan.workers);
+  static std::span<Derived> run_all(const Shared<Products>& shared, const auto&... arguments) {
+    static_assert(std::is_trivially_destructible_v<Derived>);
+    const std::span workers(shared.scratch.template take<Derived>(shared.plan.workers),
+                            shared.plan.workers);
     for (int64_t index = 0; index < shared.plan.workers; ++index) {
-      workers.emplace_back(shared, index, arguments...);
+      std::construct_at(&workers[index], shared, index, arguments...);
     }
     at::parallel_for(0, shared.plan.workers, 1, [&](int64_t begin, int64_t end) {
       [[maybe_unused]] const FlushDenormals flush;
