@@ -2,9 +2,9 @@
 //
 // Faulting in fresh pages costs more than a memory-bound kernel's work, and fifty times as much in
 // a virtual machine that hands free pages back to its host. So blocks ask for huge pages, and freed
-// ones are kept for the next call. Kept and live blocks together stay within 1.25 times the most
-// that was live at once, and the system may take back the pages of a large kept block whenever it
-// needs them.
+// ones are kept for the next call. Kept and live blocks together stay within the most that was live
+// at once plus a quarter or 16 MiB, and the system may take back the pages of a large kept block
+// whenever it needs them.
 #pragma once
 
 #include <c10/core/Allocator.h>

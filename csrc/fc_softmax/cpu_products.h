@@ -89,11 +89,6 @@ struct PlainProducts {
     }
   }
 
-  // How many steps of a Lookahead a product takes, roughly.
-  static int64_t steps(int64_t rows, int64_t columns, int64_t depth) {
-    return rows * columns * depth / (kPatchRows * kPatchVectors * kLanes<A>);
-  }
-
   static void release() {}
 };
 
@@ -124,29 +119,10 @@ struct Bfloat16Products {
     return _mm512_castsi512_ps(_mm512_permutexvar_epi16(interleave, both));
   }
 
-  // The left operand is row-major.
+  // The left operand is row-major. Prefetching between smaller calls gains nothing.
   static void multiply(const ProductShape& shape, const float* a, const float* b, float* c,
-                       Lookahead& ahead) {
-    constexpr int64_t kRows = 48;
-    constexpr int64_t kColumns = 64;
-    ProductShape part = shape;
-    for (int64_t column = 0; column < shape.columns; column += kColumns) {
-      part.columns = std::min(kColumns, shape.columns - column);
-      for (int64_t row = 0; row < shape.rows; row += kRows) {
-        part.rows = std::min(kRows, shape.rows - row);
-        const int64_t count = steps(part.rows, part.columns, shape.depth * kPerUnit);
-        const auto [first, stride] = ahead.advance(count, c);
-        for (int64_t at = 0; at < count * stride; at += kCacheLine) {
-          __builtin_prefetch(first + at, 0, 2);
-        }
-        multiply_bfloat16(part, a + row * shape.a_stride, b + column,
-                          c + row * shape.c_stride + column);
-      }
-    }
-  }
-
-  static int64_t steps(int64_t rows, int64_t columns, int64_t depth) {
-    return PlainProducts<float>::steps(rows, columns, depth) / kPerUnit;
+                       Lookahead& /*ahead*/) {
+    multiply_bfloat16(shape, a, b, c);
   }
 
   static void release() { release_matrix_unit(); }

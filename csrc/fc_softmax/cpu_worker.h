@@ -122,9 +122,8 @@ class alignas(kCacheLine) Worker {
 
   // Starts on a block with this many products.
   void fetch_next_piece(Block block, int64_t products) {
-    const int64_t rows = block.rows.size();
-    ahead_.restart(products * (plan_.thin ? rows * width(block) * plan_.width / kLanes<A>
-                                          : Products::steps(rows, width(block), plan_.width)));
+    const int64_t vectors = products * block.rows.size() * width(block) * plan_.width / kLanes<A>;
+    ahead_.restart(plan_.thin ? vectors : vectors / (kPatchRows * kPatchVectors));
     const Range share = plan_.rows.is_long ? share_.rows : share_.classes;
     fetch(plan_.long_side().matrix, share.piece_at(piece_.end, plan_.long_side().piece));
   }
