@@ -59,3 +59,13 @@ def test_this_version_has_a_file_with_every_public_op():
     public = [name for name in names if name.startswith("torch_ext::") and "::_" not in name]
     assert len(public) >= 14
     assert [name for name in public if f"{name}(" not in graph] == []
+
+
+@VERSIONS
+def test_schemas_stay_compatible(version):
+    """Internal ops too: AOTInductor's packages and decomposed programs call them by name."""
+    schemas = (FIXTURES / version / "schemas.txt").read_text().splitlines()
+    assert schemas
+    for old in map(torch._C.parse_schema, schemas):
+        now = getattr(torch.ops.torch_ext, old.name.removeprefix("torch_ext::")).default._schema
+        assert now.is_backward_compatible_with(old), f"{old} became {now}"

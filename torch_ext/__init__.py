@@ -20,7 +20,7 @@ from torch_ext._library import cmake_prefix_path, empty_cache, library_path
 from torch_ext._minmax import maximum, maximum_grad, minimum, minimum_grad
 from torch_ext._scatter import scatter
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ChannelShuffle",
     "DistributedFCSoftmax",
