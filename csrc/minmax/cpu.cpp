@@ -141,7 +141,7 @@ void run_blocks(const Plan& plan, LineKernel kernel) {
 
 template <class T, bool kBackward>
 void run(const Args& args) {
-  const Plan plan(args, sizeof(T), kBufferBytes / sizeof(Accumulator<T>));
+  const Plan plan(args, sizeof(T), sizeof(Accumulator<T>));
   if constexpr (kBackward) {
     constexpr bool kCanSplit = !std::is_integral_v<T>;
     const LineKernel kernel =

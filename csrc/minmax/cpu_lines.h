@@ -79,6 +79,8 @@ template <class T, bool kMaximum>
 void forward_lines(const Lines& shared) {
   const Lines lines = shared;  // a copy, which the stores cannot alias
   const bool streams = lines.streams && is_long<T>(lines);
+  // Without AVX-512's masks, part of a register costs more than doing some elements twice.
+  const bool overlaps = kIsa != Isa::AVX512 && !streams && lines.length >= Whole<T>{};
   for (int64_t line = 0; line < lines.count; ++line) {
     const Reader<T> xs(lines, kX, line);
     const Reader<T> ys(lines, kY, line);
@@ -92,8 +94,13 @@ void forward_lines(const Lines& shared) {
       write<T>(result, at, Lanes<T>::template narrow<false>(x), length, streams);
     };
     const int64_t head = is_long<T>(lines) ? until_aligned(reinterpret_cast<T*>(result)) : 0;
-    if (head > 0) step(0, head);
-    for_each_register<T>(head, lines.length, step);
+    const auto part_step = [&](int64_t at, int64_t length) TE_INLINE {
+      overlaps ? step(std::min(at, lines.length - Whole<T>{}), Whole<T>{}) : step(at, length);
+    };
+    if (head > 0) part_step(0, head);
+    int64_t at = head;
+    for (; at + Whole<T>{} <= lines.length; at += Whole<T>{}) step(at, Whole<T>{});
+    if (at < lines.length) part_step(at, lines.length - at);
   }
 }
 

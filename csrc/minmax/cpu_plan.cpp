@@ -10,10 +10,11 @@ constexpr int64_t kTileBytes = 16 << 10;  // buffers stay in the first-level cac
 constexpr int64_t kTransposedSide = 64;
 constexpr int64_t kTermsPerTile = 16;
 
-// Below the first length, lines are joined through buffers. Below the second, they are if other
-// lines can use those buffers too. Without AVX-512's masks, a line's end costs more.
-constexpr int64_t kShortLineBytes = kIsa == Isa::AVX512 ? 64 : 512;
-constexpr int64_t kLongLineBytes = kIsa == Isa::AVX512 ? 1024 : 2048;
+// Short lines are joined through buffers. Others are if further lines can use those buffers too,
+// unless they are long. Without AVX-512's masks, a line's end costs more in backward.
+constexpr int64_t kShortLineBytes = 64;
+constexpr int64_t kShortUnmaskedLineBytes = 512;
+constexpr int64_t kLongLineBytes = 1024;
 
 constexpr unsigned first_dims(int count) {
   return (1U << count) - 1;
@@ -33,7 +34,8 @@ Order put_first(int dims, const Order& order, unsigned chosen) {
 
 }  // namespace
 
-Plan::Plan(const Args& args, int element_bytes, int64_t capacity) : args(args) {
+Plan::Plan(const Args& args, int element_bytes, int widened_bytes) : args(args) {
+  const int64_t capacity = kBufferBytes / widened_bytes;
   const int64_t elements = pack_strides(args.dims, args.sizes, 0, result_strides.data());
   bytes = elements * element_bytes;
   for (int dim = 0; dim < args.dims; ++dim) {
@@ -50,12 +52,11 @@ Plan::Plan(const Args& args, int element_bytes, int64_t capacity) : args(args) {
   } else {
     shape_tile(element_bytes, capacity);
   }
-  choose_line(element_bytes);
+  choose_line(element_bytes, widened_bytes / element_bytes);
   place_operands();
-  const int64_t widened_bytes = elements * (kBufferBytes / capacity);
   for (const Operand& operand : operands) {
-    if (operand.form != Form::kAbsent)
-      work += widened_bytes * (operand.form == Form::kBuffered ? 2 : 1);
+    if (operand.form == Form::kAbsent) continue;
+    work += elements * widened_bytes * (operand.form == Form::kBuffered ? 2 : 1);
   }
 }
 
@@ -96,7 +97,9 @@ Form Plan::form_of(int input, int dims) const {
   return Form::kDense;
 }
 
-void Plan::choose_line(int element_bytes) {
+void Plan::choose_line(int element_bytes, int widening) {
+  const bool costly_ends = kIsa != Isa::AVX512 && args.inputs[kGrad].data != nullptr;
+  const int64_t short_bytes = costly_ends ? kShortUnmaskedLineBytes : kShortLineBytes * widening;
   const auto joins_cheaply = [&](int input) {
     const int dims = line_dims + 1;
     if (form_of(input, dims) != Form::kBuffered || form_of(input, line_dims) == Form::kBuffered) {
@@ -111,7 +114,7 @@ void Plan::choose_line(int element_bytes) {
   };
   for (; line_dims < args.dims && tile[line_dims - 1] == args.sizes[line_dims - 1]; ++line_dims) {
     const int64_t line_bytes = result_strides[line_dims] * element_bytes;
-    if (line_bytes < kShortLineBytes) continue;
+    if (line_bytes < short_bytes) continue;
     if (line_bytes >= kLongLineBytes ||
         !std::ranges::all_of(std::array{kX, kY, kGrad}, joins_cheaply)) {
       break;

@@ -34,8 +34,8 @@ struct Operand {
 };
 
 struct Plan {
-  // `capacity` is how many elements a buffer holds.
-  Plan(const Args& args, int element_bytes, int64_t capacity);
+  // `widened_bytes` is an element's size while it is computed on.
+  Plan(const Args& args, int element_bytes, int widened_bytes);
 
   bool sums(int side) const { return operands[kFirstOutput + side].repeats != 0; }
 
@@ -53,7 +53,7 @@ struct Plan {
 
  private:
   void shape_tile(int element_bytes, int64_t capacity);
-  void choose_line(int element_bytes);
+  void choose_line(int element_bytes, int widening);
   void place_operands();
   Form form_of(int input, int dims) const;
 };

@@ -63,15 +63,19 @@ void stream_lines(const Box& box, char* to, const char* from) {
   end_streaming();
 }
 
-// One at a time, along the longest of the inner axes, since each loop's end costs several.
+// One at a time. A short first axis gives way to a longer one, since each loop's end costs several.
 template <class Word>
 void copy_elements(Box box, Word* to, const Word* from) {
   for (int axis = 1; axis < box.count && box.axes[0].size < 8; ++axis) {
     if (box.axes[axis].size > box.axes[0].size) std::swap(box.axes[0], box.axes[axis]);
   }
   const Axis axis = box.axes[0];
-  box.for_each<1>(to, from, [=](Word* line, const Word* source) {
-    for (int64_t at = 0; at < axis.size; ++at) line[at * axis.to] = source[at * axis.from];
+  box.for_each<1>(to, from, [=](Word* __restrict line, const Word* __restrict source) {
+    if (axis.to == 1 && axis.from == 2) {  // which the compiler vectorizes
+      for (int64_t at = 0; at < axis.size; ++at) line[at] = source[2 * at];
+    } else {
+      for (int64_t at = 0; at < axis.size; ++at) line[at * axis.to] = source[at * axis.from];
+    }
   });
 }
 

@@ -29,9 +29,10 @@ using Vector = typename VectorOf<T, kCount>::Type;
 template <class V>
 constexpr int kLanes = sizeof(V) / sizeof(std::declval<V>()[0]);
 
-// The most lanes that one instruction permutes freely.
+// The most lanes that are cheap to permute. Narrow ones cannot cross a register's 16-byte parts.
 template <class Word>
-constexpr int kPermutedLanes = (kIsa == Isa::AVX512 && sizeof(Word) > 1 ? 64 : 16) / sizeof(Word);
+constexpr int kPermutedLanes =
+    (sizeof(Word) >= (kIsa == Isa::AVX512 ? 2 : 4) ? kRegisterBytes : 16) / sizeof(Word);
 
 // Calls body(Word{}) with the unsigned integer of that size, if there is one.
 template <class Body>
