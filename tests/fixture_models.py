@@ -96,3 +96,5 @@ if __name__ == "__main__":
     folder.mkdir()
     save_every_op(folder / "every_op.pt")
     run_ranks(2, save_checkpoint, folder)
+    schemas = [str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("torch_ext::")]
+    (folder / "schemas.txt").write_text("\n".join(sorted(schemas)) + "\n")
