@@ -184,6 +184,7 @@ PATHS = {
     "one skewed line": ((1, 50, 5003, 1), "skewed elements"),
     "sparse lines": ((3, 400, 41, 1), "negative elements"),
     "columns": ((2, 5, 7, 603), "negative elements"),
+    "crowded columns": ((1, 2, 90, 3), "skewed elements"),
     "sparse columns": ((2, 90, 9, 11), "skewed elements"),
     "transposed columns": ((1, 140, 30, 19), "transposed elements"),
     "sparse rows": ((2, 50, 11, 35), "skewed negative rows"),
@@ -196,8 +197,11 @@ PATHS = {
 LARGE_PATHS = {
     "parts of a line": ((1, 100, 70_003, 1), "skewed elements"),
     "a line beyond the cache": ((1, 530_000, 40_003, 1), "skewed negative elements"),
+    "tiles of few slots": ((4, 23, 5000, 1), "elements"),
     "tiles of lines": ((151, 200, 250, 1), "elements"),
     "tiles of columns": ((1, 4100, 300, 65), "elements"),
+    "winners of a line": ((1, 9000, 150_003, 1), "skewed negative elements"),
+    "winners of columns": ((1, 1000, 45_000, 3), "elements"),
     "parts of columns": ((2, 10, 3000, 11), "elements"),
     "tiles of sparse columns": ((1, 400, 30, 203), "elements"),
     "tiles of transposed columns": ((1, 300, 500, 161), "transposed elements"),
@@ -236,7 +240,7 @@ def test_one_gradient_alone(device, path, wanted, reduce):
 
 
 @pytest.mark.parametrize("reduce", [None, "mean", "max"])
-@pytest.mark.parametrize("shape", [(7, 50, 203), (40, 30, 5, 21), (2, 70, 50, 41)])
+@pytest.mark.parametrize("shape", [(7, 50, 203), (40, 30, 5, 21), (2, 70, 50, 41), (2,) * 9])
 def test_large_tensors_whose_dimensions_do_not_merge(device, shape, reduce):
     wider = (*shape[:-1], shape[-1] + 3)
     input, src, grad = (exact_values(wider, torch.float32, device)[..., 3:] for _ in "abc")
@@ -254,7 +258,7 @@ def test_results_beyond_the_cache(sizes, kind, reduce):
     input, dim, index, src, grad = make_case(sizes, kind, reduce, torch.float64, "cpu")
     expected = run(reference.scatter, input, dim, index, src, grad, reduce)
     width = 1 if sizes[-1] == 1 else 23
-    outers = (24 << 20) // (src.nbytes * width) + 1
+    outers = (16 << 20) // (src.nbytes * width) + 1
 
     def repeat(x):
         return x.repeat(outers, 1, width)

@@ -54,21 +54,23 @@ void save(AutogradContext* context, const Placement& placement, const Values& va
                                    is_extreme(mode) ? values.output : Tensor()});
   }
   context->save_for_backward(std::move(tensors));
-  context->saved_data["rule"] =
-      std::tuple(placement.dim, static_cast<int64_t>(mode), placement.include_self);
-  // Compiled autograd cannot read a list inside a tuple.
-  context->saved_data["src_sizes"] = c10::SymIntArrayRef(placement.src_sizes);
+  // In one list, as each entry costs as much as a small kernel.
+  c10::SmallVector<c10::SymInt, 8> numbers{placement.dim, static_cast<int64_t>(mode),
+                                           placement.include_self ? 1 : 0};
+  numbers.append(placement.src_sizes);
+  context->saved_data["placement"] = c10::SymIntArrayRef(numbers);
   context->set_materialize_grads(false);
 }
 
 std::pair<Placement, Values> restore(AutogradContext* context) {
-  variable_list tensors = context->get_saved_variables();
-  tensors.resize(4);
-  const auto& rule = context->saved_data["rule"].toTupleRef().elements();
-  const c10::SymDimVector src_sizes(context->saved_data["src_sizes"].toSymIntVector());
-  return {{rule[0].toInt(), tensors[0], src_sizes, static_cast<Mode>(rule[1].toInt()),
-           rule[2].toBool()},
-          {tensors[1], tensors[2], tensors[3]}};
+  const variable_list tensors = context->get_saved_variables();
+  const std::vector<c10::SymInt> numbers = context->saved_data["placement"].toSymIntVector();
+  return {{numbers[0].expect_int(),
+           tensors[0],
+           {numbers.begin() + 3, numbers.end()},
+           static_cast<Mode>(numbers[1].expect_int()),
+           numbers[2].expect_int() != 0},
+          tensors.size() > 1 ? Values{tensors[1], tensors[2], tensors[3]} : Values{}};
 }
 
 struct Scatter : torch::autograd::Function<Scatter> {

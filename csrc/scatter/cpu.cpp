@@ -25,21 +25,25 @@ bool beats_sparse_tiles(const Problem& problem, int64_t items_per_slot = 8) {
          problem.positions * problem.inners >= items_per_slot * problem.slots;
 }
 
+// Whether all slots stay in cache, and have so many items that threads can share them in parts.
+bool suits_one_tile(const Problem& problem, int64_t positions_per_slot) {
+  return problem.inners <= kWidestParts && problem.slots * problem.inners <= kCachedSlots &&
+         problem.positions >= positions_per_slot * problem.slots;
+}
+
 bool forward_goes_by_rows(const Problem& problem) {
   const Mode mode = problem.mode;
   if (!has_rows(problem, problem.src, mode == Mode::Replace ? 4 : 8)) return false;
   if (mode == Mode::Replace) return beats_sparse_tiles(problem);
   if (mode == Mode::Mean) return beats_dense_tiles(problem);
-  // Sorting gains nothing where all slots stay in cache.
-  if (problem.slots * problem.inners <= kCachedSlots && problem.positions >= 16 * problem.slots) {
-    return false;
-  }
+  if (suits_one_tile(problem, 16)) return false;
   // Tiles need an array over all slots to merge in a wider dtype.
   const bool widens = merged_dtype(mode, problem.output.dtype) != problem.output.dtype;
   return beats_sparse_tiles(problem, widens && problem.inners >= 32 ? 2 : 8);
 }
 
 bool backward_goes_by_rows(const Problem& problem, const View& grad) {
+  if (problem.mode == Mode::Sum && problem.inners >= 8 && suits_one_tile(problem, 4)) return false;
   if (only_moves_gradients(problem.mode)) {
     return has_rows(problem, grad, 4) && beats_sparse_tiles(problem);
   }
@@ -72,7 +76,12 @@ void cpu_kernel<kIsa>(const Backward& args) {
 
 template <>
 void cpu_kernel<kIsa>(const Packing& args) {
-  pack(args.from, args.sizes, args.strides, args.dtype, args.to);
+  strided::Box axes;
+  for (int64_t dim = std::ssize(args.sizes) - 1, stride = 1; dim >= 0; --dim) {
+    axes.add({args.sizes[dim], stride, args.strides[dim]});
+    stride *= args.sizes[dim];
+  }
+  copy_in_parallel(axes, element_bytes(args.dtype), args.from, args.to);
 }
 
 }  // namespace torch_ext

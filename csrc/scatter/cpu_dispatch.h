@@ -6,6 +6,7 @@
 #include <array>
 
 #include "scatter/math.h"
+#include "strided/cpu_vector.h"
 
 namespace torch_ext::scattering {
 namespace {
@@ -75,11 +76,7 @@ TE_HOST_DEVICE int64_t element_bytes(ScalarType dtype) {
 template <class Body>
 TE_HOST_DEVICE void dispatch_bits(ScalarType dtype, const Body& body) {
   asm volatile("" ::: "memory");
-  const int64_t bytes = element_bytes(dtype);
-  if (bytes == 1) body(uint8_t{});
-  if (bytes == 2) body(uint16_t{});
-  if (bytes == 4) body(uint32_t{});
-  if (bytes == 8) body(uint64_t{});
+  strided::dispatch_word(static_cast<int>(element_bytes(dtype)), body);
   asm volatile("" ::: "memory");
 }
 

@@ -26,31 +26,15 @@ TE_HOST_DEVICE uint64_t checked_slot(int64_t index, uint64_t slots) {
   return slot;
 }
 
-// Sets places[k] to place(k, the slot that index[k] names), or throws.
-template <class Place>
-TE_HOST_DEVICE void locate(const int64_t* index, int64_t size, uint64_t slots,
-                           int64_t* __restrict places, const Place& place) {
-  uint64_t outside = 0;
-  for (int64_t k = 0; k < size; ++k) {
-    const uint64_t slot = slot_of(index[k], slots);
-    outside |= slot | (slots - 1 - slot);
-    places[k] = place(k, slot);
-  }
-  for (int64_t k = 0; outside >> 63 != 0; ++k) checked_slot(index[k], slots);
-}
-
 struct Items {
   Box box;
-  View index;                      // int64, from the box's corner
-  uint64_t slots;                  // the bound on the index
-  int64_t spread;                  // over how many slots the items fall
-  const void* upcoming = nullptr;  // where a line's index goes on, if `index` is a buffer
+  View index;  // int64, from the box's corner
+  uint64_t slots;
 
   Items(const Problem& problem, const Box& chunk, AnyBuffer& buffer)
       : box(chunk),
         index(read_as(ScalarType::Long, problem.index, chunk, buffer)),
-        slots(problem.slots),
-        spread(problem.slots) {}
+        slots(problem.slots) {}
 };
 
 // The three nested loops over a chunk. Any nesting keeps the order of one slot's items.
@@ -64,10 +48,11 @@ struct Walk {
   void* first_slot;
   int64_t slot_stride;
   void* first_value;
-  const void* upcoming;
   bool misses_cache;
 
-  Walk(const Items& items, const View& slots, const View& values, bool backwards = false)
+  enum class Kind : uint8_t { Moves, Merges, Backwards };
+
+  Walk(const Items& items, const View& slots, const View& values, Kind kind = Kind::Moves)
       : fast{items.box.inners, items.index.inner_stride, slots.inner_stride, values.inner_stride},
         slow{items.box.middles, items.index.middle_stride, 0, values.middle_stride},
         slowest{items.box.outers, items.index.outer_stride, slots.outer_stride,
@@ -77,17 +62,26 @@ struct Walk {
         first_slot(address(slots, RowPart{items.box.outer, 0, items.box.inner, 1})),
         slot_stride(slots.middle_stride),
         first_value(values.data),
-        upcoming(items.upcoming),
-        misses_cache(items.spread * element_bytes(slots) > 2 * kCacheBytes) {
-    if (backwards) {
+        misses_cache(static_cast<int64_t>(items.slots) * element_bytes(slots) > 2 * kCacheBytes) {
+    if (kind == Kind::Backwards) {
       index += (slow.size - 1) * slow.index;
       first_value = address(values, RowPart{0, slow.size - 1, 0, 1});
       slow = {slow.size, -slow.index, 0, -slow.value};
     }
-    constexpr int64_t kLongEnough = 8;
-    if (fast.size < std::min(slow.size, kLongEnough)) std::swap(fast, slow);
-    if (fast.size < std::min(slowest.size, kLongEnough)) std::swap(fast, slowest);
+    // A merge waits for the last in its slot, and short runs along inner keep those apart.
+    const int64_t long_enough = kind == Kind::Merges && fast.size > 1 && repeats() ? 2 : 8;
+    if (fast.size < std::min(slow.size, long_enough)) std::swap(fast, slow);
+    if (fast.size < std::min(slowest.size, long_enough)) std::swap(fast, slowest);
     if (slow.size == 1) std::swap(slow, slowest);
+  }
+
+  // Whether neighbours along `slow` seem to name the same slots, as in a sorted index.
+  bool repeats() const {
+    int found = 0;
+    for (int64_t k = 0; k < 8 && k + 1 < slow.size; ++k) {
+      found += index[k * slow.index] == index[(k + 1) * slow.index] ? 1 : 0;
+    }
+    return found >= 4;
   }
 
   bool is(int64_t index_step, int64_t slot_step, int64_t value_step) const {
@@ -116,9 +110,7 @@ struct Walk {
     constexpr int64_t kItemsAhead = 512;
     const Axis along = slow.size > 1 ? slow : axis;
     const int64_t steps = slow.size > 1 ? ceil_div(kItemsAhead, axis.size) : kItemsAhead;
-    const int64_t value_ahead = steps * along.value;
-    const int64_t index_ahead =
-        upcoming != nullptr ? static_cast<const int64_t*>(upcoming) - index : steps * along.index;
+    const int64_t index_ahead = steps * along.index, value_ahead = steps * along.value;
     const uint64_t limit = slots;
     for_runs<T>([&](const int64_t* name, T* target, T* value) __attribute__((always_inline)) {
       int64_t left = axis.size;
@@ -192,7 +184,8 @@ __attribute__((noinline)) void merge_walk(const Walk& walk) {
 }
 
 void merge_items(Mode mode, const Items& items, const View& slots, const View& values) {
-  const Walk walk(items, slots, values);
+  const Walk walk(items, slots, values,
+                  mode == Mode::Replace ? Walk::Kind::Moves : Walk::Kind::Merges);
   if (mode == Mode::Replace) {
     return dispatch_bits(slots.dtype, [&]<class T>(T) { merge_walk<T, Mode::Replace>(walk); });
   }
@@ -212,7 +205,7 @@ __attribute__((noinline)) void gather(const Items& items, const View& slots, con
 
 // From last to first, each item reads its slot and leaves zero there.
 void take(const Items& items, const View& slots, const View& values) {
-  const Walk walk(items, slots, values, /*backwards=*/true);
+  const Walk walk(items, slots, values, Walk::Kind::Backwards);
   dispatch_bits(slots.dtype, [&]<class T>(T) {
     const auto body = [](T& slot, T& value) { value = std::exchange(slot, 0); };
     if constexpr (sizeof(T) > 1) walk.for_items<T, -1>(body, body);

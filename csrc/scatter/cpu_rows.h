@@ -16,11 +16,19 @@ void locate_rows(const Problem& problem, int64_t* targets) {
   const Chunks chunks({0, 0, 0, problem.outers, problem.positions, 1});
   chunks.in_parallel([&](const Box& items) {
     Buffer<int64_t> buffer;
-    int64_t at = items.outer * problem.positions + items.middle;
-    locate(read(problem.index, items, buffer), items.size(), problem.slots, targets + at,
-           [](int64_t, uint64_t slot) { return slot; });
+    const int64_t* index = read(problem.index, items, buffer);
+    int64_t* __restrict target = targets + items.outer * problem.positions + items.middle;
+    const uint64_t slots = problem.slots;
+    const int64_t size = items.middles;
     for (int64_t outer = items.outer; outer < items.outer + items.outers; ++outer) {
-      for (int64_t k = 0; k < items.middles; ++k) targets[at++] += outer * problem.slots;
+      uint64_t outside = 0;  // in its top bit, so that the loop vectorises
+      for (int64_t k = 0; k < size; ++k) {
+        const uint64_t slot = slot_of(index[k], slots);
+        outside |= slot | (slots - 1 - slot);
+        target[k] = static_cast<int64_t>(outer * slots + slot);
+      }
+      for (int64_t k = 0; outside >> 63 != 0; ++k) checked_slot(index[k], slots);
+      index += size, target += size;
     }
   });
 }
@@ -58,17 +66,20 @@ TE_HOST_DEVICE void prefetch_run(const View& view, const RowPart& run) {
 // Between tensors of one dtype.
 TE_HOST_DEVICE void copy_run(const View& view, const RowPart& from, const View& result,
                              const RowPart& to, bool streams = false) {
-  if (view.inner_stride != 1) return copy_box(from_corner(view, from), from_corner(result, to), to);
+  if (view.inner_stride != 1)
+    return copy_chunk(from_corner(view, from), from_corner(result, to), to);
   if (view.data == result.data) return;
   store_bytes(address(view, from), to.inners * element_bytes(view), address(result, to), streams);
 }
 
-// Calls body(row, run) for all rows of a tensor with `middles` rows to an outer, on several
-// threads.
+// Calls body(row, run) for all rows of a tensor with `middles` rows to an outer, in parallel. Each
+// thread has a copy of the body, whose captured values then stay in registers across its stores.
 template <class Body>
 void for_all_rows(const Problem& problem, int64_t middles, const Body& body) {
-  parallel(problem.outers * middles, ceil_div(4 * kGrain, problem.inners),
-           [&](int64_t begin, int64_t end) { for_rows(problem, middles, begin, end, body); });
+  const auto visit = [&](int64_t begin, int64_t end) __attribute__((flatten)) {
+    for_rows(Problem(problem), middles, begin, end, Body(body));
+  };
+  parallel(problem.outers * middles, ceil_div(4 * kGrain, problem.inners), visit);
 }
 
 // Where each row of src goes, and a Count for each row of output.
@@ -105,12 +116,13 @@ class RowTargets {
 
 void replace_rows(const Problem& problem, Allocate allocate) {
   const RowTargets rows(problem, allocate, /*counted=*/true);
+  const Count* winners = rows.counts;
   const bool streams = outgrows_cache(problem.output, all_slots(problem));
-  for_all_rows(problem, problem.slots, [&](int64_t row, const RowPart& run) {
-    if (const Count later = rows.counts[row + kRowsAhead]) {
+  for_all_rows(problem, problem.slots, [=](int64_t row, const RowPart& run) {
+    if (const Count later = winners[row + kRowsAhead]) {
       prefetch_run(problem.src, at_middle(run, later - 1));
     }
-    const Count last = rows.counts[row];
+    const Count last = winners[row];
     copy_run(last == 0 ? problem.input : problem.src, last == 0 ? run : at_middle(run, last - 1),
              problem.output, run, streams);
   });
@@ -139,17 +151,18 @@ void backward_rows(const Backward& args) {
   const Gradients& gradients = args.gradients;
   const RowTargets rows(problem, args.allocate, backward_needs_counts(problem, gradients));
   const Count* counts = rows.counts;
+  const int64_t* all_targets = rows.targets;
   if (gradients.input.data != nullptr) {
     const bool streams = outgrows_cache(gradients.input, all_slots(problem));
-    for_all_rows(problem, problem.slots, [&](int64_t row, const RowPart& run) {
+    for_all_rows(problem, problem.slots, [=](int64_t row, const RowPart& run) {
       const Count divisor = problem.include_self ? counts[row] : counts[row] == 0;
       write_share<A>(gradients.output, run, divisor, gradients.input, run, streams);
     });
   }
   if (gradients.src.data == nullptr) return;
   const bool streams = outgrows_cache(gradients.src, all_items(problem));
-  for_all_rows(problem, problem.positions, [&](int64_t source, const RowPart& run) {
-    const int64_t* targets = rows.targets + source;
+  for_all_rows(problem, problem.positions, [=](int64_t source, const RowPart& run) {
+    const int64_t* targets = all_targets + source;
     const auto divisor = [&](int64_t ahead) -> Count {
       if (problem.mode == Mode::Sum) return 1;
       const Count count = counts[targets[ahead]];

@@ -14,6 +14,12 @@ TE_HOST_DEVICE void merge_run(Mode mode, S* __restrict into, const S* __restrict
   });
 }
 
+void merge_packed(Mode mode, ScalarType dtype, void* into, const void* from, int64_t size) {
+  dispatch_merged(dtype, [&]<class T>(T) {
+    merge_run(mode, static_cast<T*>(into), static_cast<const T*>(from), size);
+  });
+}
+
 // What each value adds to backward's counts, and to a product's factors. Only max and min read
 // `output`.
 template <class A>

@@ -30,10 +30,16 @@ struct Segment {
   template <class A, class Body>
   TE_HOST_DEVICE void for_sources(const View& src, const Body& body) const {
     Buffer<A> buffer;
+    const RowPart first = at_middle(slots, 0);
+    const auto* rows = static_cast<const char*>(address(src, first));
+    const int64_t step = src.middle_stride * element_bytes(src);
+    const int64_t fetched = std::min(first.inners * element_bytes(src), kBytesAhead);
+    const bool direct = in_place<A>(src, first) != nullptr;
     for (const Count* position = begin; position < end; ++position) {
-      prefetch_run(src, at_middle(slots, position[kRowsAhead]));
-      const RowPart run = at_middle(slots, *position);
-      body(read(src, run, buffer), run);
+      prefetch(rows + position[kRowsAhead] * step, fetched);
+      const RowPart run = at_middle(first, *position);
+      body(direct ? reinterpret_cast<const A*>(rows + *position * step) : read(src, run, buffer),
+           run);
     }
   }
 };
@@ -68,12 +74,14 @@ class SortedRows {
     std::fill_n(positions_ + sources_, kRowsAhead, 0);
   }
 
+  // Rows that no item names are left out, if their result is `done` already.
   template <class Body>
-  void for_each_segment(const Body& body) const {
+  void for_each_segment(bool done, const Body& body) const {
     const int64_t work = rows_ + sources_;
     const int64_t crowd = std::max(work / (8 * at::get_num_threads()), 4 * Segment::kPiece);
     const auto visit = [&](int64_t begin, int64_t end) {
       for_rows(problem_, problem_.slots, begin, end, [&](int64_t row, const RowPart& run) {
+        if (done && starts_[row] == starts_[row + 1]) return;
         body(Segment{run, positions_ + starts_[row], positions_ + starts_[row + 1]});
       });
     };
@@ -169,9 +177,9 @@ TE_HOST_DEVICE void forward_segment(const Problem& problem, const Segment& segme
 
 template <class A>
 void forward_sorted_rows(const Problem& problem, Allocate allocate) {
-  SortedRows(problem, allocate).for_each_segment([&](const Segment& segment) {
-    forward_segment<A>(problem, segment);
-  });
+  SortedRows(problem, allocate)
+      .for_each_segment(problem.input.data == problem.output.data,
+                        [&](const Segment& segment) { forward_segment<A>(problem, segment); });
 }
 
 // For a product, max or min.
@@ -180,10 +188,7 @@ void backward_segment(const Problem& problem, const Gradients& gradients, const 
   Buffer<A> output_buffer, shares;
   Buffer<Count> counts;
   const RowPart& slots = segment.slots;
-  if (segment.length() == 0) {
-    if (gradients.input.data) copy_run(gradients.output, slots, gradients.input, slots);
-    return;
-  }
+  if (segment.length() == 0) return copy_run(gradients.output, slots, gradients.input, slots);
   const A* output = is_extreme(problem.mode) ? read(problem.output, slots, output_buffer) : nullptr;
   start_tally(problem, slots, output, shares.data(), counts.data());
   if (problem.mode == Mode::Prod) {
@@ -219,9 +224,11 @@ void backward_segment(const Problem& problem, const Gradients& gradients, const 
 
 template <class A>
 void backward_sorted_rows(const Backward& args) {
-  SortedRows(args.problem, args.allocate).for_each_segment([&](const Segment& segment) {
-    backward_segment<A>(args.problem, args.gradients, segment);
-  });
+  const bool input_unwanted = args.gradients.input.data == nullptr;
+  SortedRows(args.problem, args.allocate)
+      .for_each_segment(input_unwanted, [&](const Segment& segment) {
+        backward_segment<A>(args.problem, args.gradients, segment);
+      });
 }
 
 }  // namespace

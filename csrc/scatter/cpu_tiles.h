@@ -1,7 +1,7 @@
 // Forward and backward for any index, tile by tile.
 #pragma once
 
-#include "scatter/cpu_fold.h"
+#include "scatter/cpu_winners.h"
 
 namespace torch_ext::scattering {
 namespace {
@@ -23,15 +23,15 @@ void reset_named(const Tile& tile, Mode mode, const View& slots) {
   AnyBuffer index, buffer;
   const Chunks chunks(all_items(tile));
   const View values = packed(buffer.data(), slots.dtype, chunks[0]);
-  copy_box(Constant(mode, slots.dtype).view(), values, chunks[0]);
+  copy_chunk(Constant(mode, slots.dtype).view(), values, chunks[0]);
   chunks.in_order([&](const Box& chunk) {
     merge_items(Mode::Replace, Items(tile, chunk, index), slots, values);
   });
 }
 
 // The rows of a narrow tile may all fall into the same few sets of the cache.
-bool works_in_place(const Tile& tile, const View& view) {
-  return view.data != nullptr && (is_sparse(tile) || is_packed(view, all_slots(tile)));
+bool works_in_place(const Tile& tile, const View& view, bool sparse) {
+  return view.data != nullptr && (sparse || (is_packed(view, all_slots(tile)) && !tile.is_crowded));
 }
 
 // Copies a whole tensor into its result, and goes on from there, where that beats copying it tile
@@ -52,7 +52,7 @@ void finish_tile(const Tile& tile, const Tally& tally) {
     AnyBuffer buffer;
     const void* kept = include_self ? merged.data : buffer.data();
     if (!include_self) {
-      copy_box(from_corner(tile.input, chunk), packed(kept, merged.dtype, chunk), chunk);
+      copy_chunk(from_corner(tile.input, chunk), packed(kept, merged.dtype, chunk), chunk);
     }
     const auto finish_as = [&]<class T>(T, auto mode) {
       T* values = static_cast<T*>(merged.data);
@@ -67,7 +67,7 @@ void finish_tile(const Tile& tile, const Tally& tally) {
       dispatch_bits(merged.dtype, [&](auto zero) { finish_as(zero, kMode<Mode::Sum>); });
     }
     if (tally.values.data != tile.output.data) {
-      copy_box(merged, from_corner(tile.output, chunk), chunk);
+      copy_chunk(merged, from_corner(tile.output, chunk), chunk);
     }
   });
 }
@@ -77,6 +77,7 @@ bool forward_is_sparse(const Problem& problem) {
 }
 
 void forward_tile(const Tile& tile) {
+  if (tile.mode == Mode::Replace && tile.parts > 1) return replace_by_winners(tile);
   const ScalarType dtype = merged_dtype(tile.mode, tile.output.dtype);
   const bool sparse = forward_is_sparse(tile);
   // The named slots' input is dropped by a pass over the items, which threads cannot share, or
@@ -84,8 +85,7 @@ void forward_tile(const Tile& tile) {
   const bool drops_input = !tile.include_self && tile.mode != Mode::Replace;
   const bool counted = tile.mode == Mode::Mean || (drops_input && tile.parts > 1);
   const bool drops_all = drops_input && counted;
-  const bool in_output = dtype == tile.output.dtype &&
-                         (sparse || is_packed(tile.output, all_slots(tile))) &&
+  const bool in_output = dtype == tile.output.dtype && works_in_place(tile, tile.output, sparse) &&
                          !(drops_all && tile.input.data == tile.output.data);
   const Tally tally{in_output ? tile.output : tile.values(dtype), counted ? tile.counts() : View{}};
 
@@ -124,7 +124,7 @@ void move_gradients(const Tile& tile) {
   const Chunks chunks(all_items(tile));
   const bool takes = tile.mode == Mode::Replace && grad_src.data != nullptr;
   View slots = grad_input.data != nullptr || takes ? grad_input : grad;
-  if (!works_in_place(tile, slots)) slots = tile.values(grad.dtype);
+  if (!works_in_place(tile, slots, is_sparse(tile))) slots = tile.values(grad.dtype);
   if (takes && grad_input.data == nullptr && is_sparse(tile)) {
     copy_named(tile, grad, slots);
   } else {
@@ -138,7 +138,9 @@ void move_gradients(const Tile& tile) {
     (takes ? take : gather)(Items(tile, chunk, index), slots, values);
     if (tile.streams) stream_chunk(values, result, chunk);
   };
-  if (takes) {
+  if (takes && tile.parts > 1) {
+    take_by_winners(tile, slots);
+  } else if (takes) {
     for (int64_t number = chunks.count() - 1; number >= 0; --number) move(chunks[number]);
   } else if (grad_src.data != nullptr) {
     chunks.in_parallel(move);

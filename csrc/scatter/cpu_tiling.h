@@ -9,6 +9,9 @@
 namespace torch_ext::scattering {
 namespace {
 
+// Threads share wider tiles by cutting them, which needs no slots of their own.
+constexpr int64_t kWidestParts = 128;
+
 // Whether the loops over items take vectors of them.
 bool has_wide_rows(const Problem& problem) {
   return problem.moves_rows() && problem.inners >= 8;
@@ -25,13 +28,16 @@ struct Tile : Problem {
   int64_t parts;   // into how many its items are split, each with slots of its own
   bool has_lines;  // the whole problem has one inner
   bool streams;    // the gradient of src outgrows the cache
+  bool
+      is_crowded;  // so few slots that, in a result, other threads would write to their cache lines
   Allocate allocate;
   std::array<std::shared_ptr<void>, 3>& memory;
   int64_t most_slots;  // in any tile
 
-  // Packed slots, uninitialised. The three arrays keep their dtypes from tile to tile.
+  // Packed slots, uninitialised. Each array keeps its dtype from tile to tile.
   View values(ScalarType dtype) const { return array(memory[0], dtype); }
   View outputs(ScalarType dtype) const { return array(memory[1], dtype); }
+  View winners() const { return array(memory[2], ScalarType::Int); }
   View counts() const { return array(memory[2], kDtype<Count>); }
 
   View array(std::shared_ptr<void>& kept, ScalarType dtype) const {
@@ -60,11 +66,14 @@ class Tiling {
     // shape alone. What follows them is free to depend on the threads.
     constexpr int64_t kEnoughTasks = 16;
     const int64_t items = outers_ * problem.positions * inners_;
-    const int64_t parts =
-        std::min(items / (2 * std::max(slots_per_tile(), kGrain)), kEnoughTasks / count());
-    if (problem.mode != Mode::Replace && inners_ <= 128 && parts > 1) {
-      parts_ = std::bit_floor<uint64_t>(parts);
+    const int64_t most = items / (2 * std::max(slots_per_tile(), kGrain));
+    int64_t parts = inners_ <= kWidestParts ? std::min(most, kEnoughTasks / count()) : 1;
+    // A replace is exact in any parts, but they cost it more, so they are only for idle threads.
+    if (problem.mode == Mode::Replace) {
+      const bool fits = inners_ < 32 && problem.positions <= std::numeric_limits<int32_t>::max();
+      parts = fits && is_uneven(count()) ? std::min(most / 4, threads_) : 1;
     }
+    if (parts > 1) parts_ = std::bit_floor<uint64_t>(parts);
     while (work >= 6 * kGrain && inners_ >= 32 && is_uneven(count() * parts_)) halve();
   }
 
@@ -75,12 +84,13 @@ class Tiling {
                 c10::function_ref<void(const Tile&)> body) const {
     const int64_t tiles = count();
     const bool streams = outgrows_cache(gradients.src, all_items(problem_));
-    const bool shared = tiles < parts_ && is_uneven(tiles);
+    const bool shared = parts_ > 1 && is_uneven(tiles);
+    const bool is_crowded = threads_ > 1 && tiles > 1 && slots_per_tile() < 1024;
     parallel(tiles, shared || threads_ == 1 ? tiles : 1, [&](int64_t begin, int64_t end) {
       std::array<std::shared_ptr<void>, 3> memory;
       for (int64_t number = begin; number < end; ++number) {
-        Tile tile{problem_, gradients, parts_, problem_.inners == 1,
-                  streams,  allocate,  memory, slots_per_tile()};
+        Tile tile{problem_,   gradients, parts_, problem_.inners == 1, streams,
+                  is_crowded, allocate,  memory, slots_per_tile()};
         const RowPart corner{number / columns() * outers_, 0, number % columns() * inners_, 1};
         tile.outers = std::min(outers_, tile.outers - corner.outer);
         tile.inners = std::min(inners_, tile.inners - corner.inner);

@@ -67,7 +67,7 @@ struct Backward {
   Allocate allocate;
 };
 
-// Makes a contiguous copy of a CPU tensor of three or more dimensions, which no View can describe.
+// Makes a contiguous copy of a CPU tensor that no View can describe, of up to kMaxDims dimensions.
 struct Packing {
   const void* from;
   std::span<const int64_t> sizes, strides;

@@ -9,6 +9,7 @@
 #include "core/dispatcher.h"
 #include "core/launch.h"
 #include "scatter/math.h"
+#include "strided/dims.h"
 
 namespace torch_ext {
 namespace scattering {
@@ -156,14 +157,16 @@ class Layout {
   View view(const Tensor& tensor, c10::IntArrayRef sizes, const View& result = {}) {
     if (!tensor.defined()) return {};
     const at::DimVector collapsed(c10::IntArrayRef{collapse(sizes)});
-    const auto strides = at::detail::computeStride(sizes, at_least_1d(tensor.strides()), collapsed);
     const ScalarType dtype = tensor.scalar_type() == at::kBool ? at::kByte : tensor.scalar_type();
     void* data = const_cast<void*>(tensor.const_data_ptr());
-    if (strides) {
+    if (const auto strides =
+            at::detail::computeStride(sizes, at_least_1d(tensor.strides()), collapsed)) {
       kept_.push_back(tensor);
       return {data, (*strides)[0], (*strides)[1], (*strides)[2], dtype};
     }
-    if (runs_cuda_kernels(device_)) return view(corner(tensor, sizes).contiguous(), sizes);
+    if (runs_cuda_kernels(device_) || std::ssize(sizes) > strided::kMaxDims) {
+      return view(corner(tensor, sizes).contiguous(), sizes);
+    }
     // ATen's copy is several times slower on short rows.
     const View packed =
         result.data != nullptr
