@@ -153,14 +153,14 @@ def test_more_dimensions_than_the_kernels_take(device):
     [
         ((20, 6, 1, 35_001), FORMATS[0]),
         ((3500, 6, 1, 201), FORMATS[0]),
-        ((9, 58, 45, 47), FORMATS[1]),
+        ((18, 58, 45, 47), FORMATS[1]),
     ],
     ids=str,
 )
 def test_outputs_too_large_for_the_cache(shape, memory_format):
     x = torch.arange(math.prod(shape), dtype=torch.float32).view(shape)
     x = x.to(memory_format=memory_format).requires_grad_()
-    assert_matches_reference([x], 2, split=False, make_grad=lambda output: output.detach())
+    assert_matches_reference([x], 2, split=False, make_grad=lambda y: y.detach().contiguous())
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 3), (2, 0, 3), (2, 4, 0, 3)], ids=str)

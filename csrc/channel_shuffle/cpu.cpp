@@ -72,7 +72,7 @@ class Stage {
   }
 
   // Points `input` at the copy, if it needs one.
-  void fill(const CpuArgs& args, View& input) const {
+  void fill(const CpuArgs& args, View& input, bool prefetches) const {
     if (!buffer_) return;
     const View source = input;
     Extents extents;
@@ -81,7 +81,7 @@ class Stage {
     input.data = static_cast<char*>(buffer_.get());
     pack_strides(args.dims, extents.data(), 0, input.strides);
     copy(make_box(args.dims, extents.data(), input.strides, source.strides), args.element_bytes,
-         input.data, source.data);
+         input.data, source.data, {.prefetches = prefetches});
   }
 
  private:
@@ -92,6 +92,7 @@ class Stage {
 
 void run(const CpuArgs& whole) {
   const int64_t bytes = product(whole.dims, whole.sizes) * whole.element_bytes;
+  const Traffic traffic = Traffic::of(bytes);
   const Extents extents = choose_tile(whole, bytes);
   const Grid tiles(whole.dims, whole.sizes, extents);
   share_out(tiles.size(), work_of(whole, bytes), [&](int64_t begin, int64_t end) {
@@ -99,9 +100,9 @@ void run(const CpuArgs& whole) {
     for (int64_t index = begin; index < end; ++index) {
       const Tile tile = tiles[index];
       CpuArgs args = restricted(whole, tile);
-      for (const int part : {0, 1}) stages[part].fill(args, args.inputs[part]);
+      for (const int part : {0, 1}) stages[part].fill(args, args.inputs[part], traffic.prefetches);
       const int64_t first = args.first_channel + tile.origin[args.channel_dim];
-      shuffle_channels(args, {{first, first + tile.extents[args.channel_dim]}, bytes});
+      shuffle_channels(args, {{first, first + tile.extents[args.channel_dim]}, traffic});
     }
   });
 }

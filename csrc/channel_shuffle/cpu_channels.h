@@ -33,16 +33,16 @@ void for_each_rectangle(Span span, int64_t width, const Body& body) {
   }
 }
 
-// What a tile is to fill, and the size of the outputs that it belongs to.
+// What a tile is to fill, and how.
 struct Job {
   Span channels;
-  int64_t output_bytes;
+  Traffic traffic;
 };
 
 // Fills those of the job's channels that belong to the given groups and members.
 inline void copy_channels(const CpuArgs& args, const Job& job, Span of_groups, Span of_members) {
   const int channel_dim = args.channel_dim;
-  const bool streams = job.output_bytes >= kStreamedBytes;
+  const bool streams = job.traffic.streams;
   int64_t output_start = args.first_channel;
   for (const View& output : args.outputs) {
     const Span made = Span{output_start, output_start + output.channels} & job.channels;
@@ -76,7 +76,8 @@ inline void copy_channels(const CpuArgs& args, const Job& job, Span of_groups, S
           };
           copy(box, args.element_bytes,
                address(output, members.begin * args.groups + groups.begin - output_start),
-               address(input, source_of(args, members.begin, groups.begin) - input_start), streams);
+               address(input, source_of(args, members.begin, groups.begin) - input_start),
+               job.traffic);
         });
         input_start += input.channels;
       }
@@ -113,9 +114,9 @@ inline void weave_channels(const CpuArgs& args, const Job& job) {
   const Joined outputs{args.outputs, args.first_channel};
   const Joined& woven = unweaves ? inputs : outputs;
   const Joined& strands = unweaves ? outputs : inputs;
-  // Out of cache, the hardware follows few of the strands.
+  constexpr int64_t kPrefetchBytes = 4 << 10;
   const int64_t row_bytes = count * length * args.element_bytes;
-  const int64_t rows_ahead = job.output_bytes < (4 << 20) ? 0 : ceil_div(4 << 10, row_bytes);
+  const int64_t rows_ahead = job.traffic.prefetches ? ceil_div(kPrefetchBytes, row_bytes) : 0;
 
   // Weaves every row's stretch. False if it has no kernel, or lies in two woven tensors.
   const auto try_to_weave = [&](Span stretch) {

@@ -93,17 +93,24 @@ TE_INLINE inline void transpose_square(Word* to, int64_t to_stride, const Word* 
 
 // Axis 0 is dense in the destination, and axis 1 in the source.
 template <class Word, int kSide = std::min(16, kPermutedLanes<Word>)>
-void transpose(const Box& box, Word* to, const Word* from) {
+void transpose(const Box& box, Word* to, const Word* from, bool prefetches) {
   const Axis columns = box.axes[0];
   const Axis rows = box.axes[1];
   if constexpr (kSide > 4) {
-    if (std::min(columns.size, rows.size) < kSide) return transpose<Word, kSide / 2>(box, to, from);
+    if (std::min(columns.size, rows.size) < kSide) {
+      return transpose<Word, kSide / 2>(box, to, from, prefetches);
+    }
   }
+  // The hardware does not foresee the next matrix, nor the next tile's rows.
+  const int64_t ahead = (box.count > 2 ? box.axes[box.count - 1].from : rows.size) * sizeof(Word);
   box.for_each<2>(to, from, [=](Word* matrix, const Word* source) TE_INLINE {
     for (int64_t next_column = 0; next_column < columns.size; next_column += kSide) {
       const int64_t column = std::min(next_column, columns.size - kSide);
       for (int64_t next_row = 0; next_row < rows.size; next_row += kSide) {
         const int64_t row = std::min(next_row, rows.size - kSide);
+        for (int64_t at = column; prefetches && at < column + kSide; ++at) {
+          prefetch_ahead(source + at * columns.from + row, ahead);
+        }
         transpose_square<Word, kSide>(matrix + row * rows.to + column, rows.to,
                                       source + column * columns.from + row, columns.from);
       }
@@ -137,7 +144,7 @@ bool transpose_by_weaving(const Box& box, Word* to, const Word* from) {
 }
 
 template <class Word>
-void copy_words(const Box& box, void* destination, const void* source) {
+void copy_words(const Box& box, void* destination, const void* source, bool prefetches) {
   Word* to = static_cast<Word*>(destination);
   const Word* from = static_cast<const Word*>(source);
   const Axis line = box.axes[0];
@@ -157,9 +164,10 @@ void copy_words(const Box& box, void* destination, const void* source) {
   const int64_t area = line.size * dense->size;
   if (area * sizeof(Word) <= kRegisterBytes && permutes(area)) return;
   if (transpose_by_weaving(turned, to, from)) return;
-  std::min(line.size, dense->size) >= std::min(4, kPermutedLanes<Word>)
-      ? transpose(turned, to, from)
-      : copy_elements(box, to, from);
+  if (std::min(line.size, dense->size) < std::min(4, kPermutedLanes<Word>)) {
+    return copy_elements(box, to, from);
+  }
+  transpose(turned, to, from, prefetches);
 }
 
 // The same box, with each element as several.
@@ -172,17 +180,19 @@ Box in_parts(const Box& box, int parts) {
 
 }  // namespace
 
-void copy(const Box& box, int element_bytes, void* to, const void* from, bool streams) {
+void copy(const Box& box, int element_bytes, void* to, const void* from, Traffic traffic) {
   const Axis line = box.axes[0];
-  if (streams && line.to == 1 && line.from == 1 &&
+  if (traffic.streams && line.to == 1 && line.from == 1 &&
       line.size * element_bytes >= kShortestStreamedLine) {
     return stream_lines(in_parts(box, element_bytes), static_cast<char*>(to),
                         static_cast<const char*>(from));
   }
   if (element_bytes <= 8) {
-    return dispatch_word(element_bytes, [&]<class Word>(Word) { copy_words<Word>(box, to, from); });
+    return dispatch_word(element_bytes, [&]<class Word>(Word) {
+      copy_words<Word>(box, to, from, traffic.prefetches);
+    });
   }
-  copy_words<uint64_t>(in_parts(box, 2), to, from);
+  copy_words<uint64_t>(in_parts(box, 2), to, from, traffic.prefetches);
 }
 
 }  // namespace torch_ext::strided::inline CPU_CAPABILITY

@@ -59,7 +59,17 @@ inline Box make_box(int dims, const int64_t* sizes, const int64_t* to, const int
   return box;
 }
 
-// Elements have 1, 2, 4, 8 or 16 bytes. With `streams`, long lines are written around the cache.
-void copy(const Box& box, int element_bytes, void* to, const void* from, bool streams = false);
+// What pays when the arrays are parts of tensors too large for the cache.
+struct Traffic {
+  static Traffic of(int64_t tensor_bytes) {
+    return {tensor_bytes >= kStreamedBytes / 2, tensor_bytes >= kStreamedBytes};
+  }
+
+  bool prefetches = false;  // where the hardware cannot follow
+  bool streams = false;     // long lines are written around the cache
+};
+
+// Elements have 1, 2, 4, 8 or 16 bytes.
+void copy(const Box& box, int element_bytes, void* to, const void* from, Traffic traffic = {});
 
 }  // namespace torch_ext::strided::inline CPU_CAPABILITY
