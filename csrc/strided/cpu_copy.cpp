@@ -164,9 +164,9 @@ void copy_words(const Box& box, void* destination, const void* source, bool pref
   const int64_t area = line.size * dense->size;
   if (area * sizeof(Word) <= kRegisterBytes && permutes(area)) return;
   if (transpose_by_weaving(turned, to, from)) return;
-  if (std::min(line.size, dense->size) < std::min(4, kPermutedLanes<Word>)) {
-    return copy_elements(box, to, from);
-  }
+  const int64_t side = std::min(line.size, dense->size);
+  if (side < 8 && permutes(12)) return;  // faster than small squares that overlap
+  if (side < std::min(4, kPermutedLanes<Word>)) return copy_elements(box, to, from);
   transpose(turned, to, from, prefetches);
 }
 
