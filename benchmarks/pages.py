@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 from collections import defaultdict
@@ -39,17 +40,25 @@ def cells(line: str) -> list[str]:
 
 def with_huge_pages(default: list[str], huge: list[str]) -> list[str]:
     """Adds our time and the speed-up to each row, and each sentence that differs."""
-    lines, kept = [], []
+    lines, kept, lower = [], [], []
     for line, other in zip(default, huge, strict=True):
         row = cells(other)
         if "speed-up" in row:
             kept = [place for place, name in enumerate(row) if name in ("torch_ext", "speed-up")]
+            column = row.index("speed-up")
             row = [f"{name}, huge pages" for name in row]
+        elif row and row[0] != "---":
+            lower.append(min(float(row[column]), float(cells(line)[column])))
         if row:
             lines.append(line + "".join(f" {row[place]} |" for place in kept))
         else:
             lines += [line] if line == other else [line, "", f"With huge pages. {other}"]
-    return lines
+    return [
+        *lines,
+        "",
+        "Huge pages slow some peers down. With each case's lower speed-up, the geometric mean of "
+        f"all cases is {statistics.geometric_mean(lower):.2f}x.",
+    ]
 
 
 def measure(suite: str, description: str, device: str) -> str:

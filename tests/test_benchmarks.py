@@ -92,7 +92,8 @@ def test_pages_and_chart_keep_both_settings_and_the_losses(tmp_path, monkeypatch
     monkeypatch.setattr(pages, "output_of", output_of)
     page = pages.measure("minmax", "What it times.", "cpu")
     assert "| small | 2 | 1 | 0.5 | 2 | 0.25 |" in page
-    assert page.endswith("Mean: 2\n\nWith huge pages. Mean: 1.41\n")
+    assert "Mean: 2\n\nWith huge pages. Mean: 1.41\n" in page
+    assert page.endswith("all cases is 1.41x.\n")
     (tmp_path / "minmax.md").write_text(page)
     speedups = pages.speedups(tmp_path)
     assert speedups == {"minmax": [0.5, 8], "minmax, huge pages": [0.25, 8]}
