@@ -116,7 +116,7 @@ struct Walk {
       int64_t left = axis.size;
       const auto visit = [&](uint64_t slot) __attribute__((always_inline)) {
         body(target[static_cast<int64_t>(slot) * stride], *value);
-        name += axis.index, target += axis.slot, value += axis.value, --left;
+        name += axis.index, target += axis.slot, value += axis.value;
       };
       // A negative index leaves the rest of its run to the second loop.
       [&]() __attribute__((always_inline)) {
@@ -127,7 +127,7 @@ struct Walk {
             __builtin_prefetch(value + value_ahead);
           }
 #pragma GCC unroll 8
-          for (int lane = 0; lane < kUnroll; ++lane) {
+          for (int lane = 0; lane < kUnroll; ++lane, --left) {
             if (static_cast<uint64_t>(*name) >= limit) [[unlikely]]
               return;
             if constexpr (kSlotsAhead > 0) __builtin_prefetch(target + name[kSlotsAhead]);
@@ -136,7 +136,7 @@ struct Walk {
         }
       }();
 #pragma GCC unroll 1
-      while (left > 0) visit(checked_slot(*name, limit));
+      for (; left > 0; --left) visit(checked_slot(*name, limit));
     });
   }
 

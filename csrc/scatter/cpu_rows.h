@@ -27,7 +27,7 @@ void locate_rows(const Problem& problem, int64_t* targets) {
         outside |= slot | (slots - 1 - slot);
         target[k] = static_cast<int64_t>(outer * slots + slot);
       }
-      for (int64_t k = 0; outside >> 63 != 0; ++k) checked_slot(index[k], slots);
+      for (int64_t k = 0; outside >> 63 != 0 && k < size; ++k) checked_slot(index[k], slots);
       index += size, target += size;
     }
   });
