@@ -46,6 +46,7 @@ template <class Products>
 class Plan {
   using A = typename Products::Acc;
   using Kept = typename Products::Kept;
+  static constexpr int64_t kPerLine = kCacheLine / sizeof(A);
 
  public:
   Plan(const TileSweep& sweep, Phase phase, int64_t block_rows, Scratch& scratch)
@@ -104,8 +105,8 @@ class Plan {
     const int64_t tile = first_class / classes.piece;
     const int64_t place = keeps_all() ? tile : tile * kept_tiles_ / tiles_;
     if (!keeps_all() && (tile + 1) * kept_tiles_ / tiles_ == place) return {};
-    A* maxima = static_cast<A*>(sweep.kept) + kCacheLine / sizeof(A);
-    A* after = maxima + round_up(kept_tiles_ * rows.count, kCacheLine / sizeof(A));
+    A* maxima = static_cast<A*>(sweep.kept) + kPerLine;
+    A* after = maxima + round_up(kept_tiles_ * rows.count, kPerLine);
     const int64_t row = place * rows.count + first_row;
     return {reinterpret_cast<Kept*>(after) + row * classes.piece, maxima + row};
   }
@@ -126,7 +127,7 @@ class Plan {
  private:
   // Rows that lie a large power of two apart would compete for a few of the cache's sets.
   static int64_t pitch_for(int64_t count) {
-    constexpr int64_t kLine = kCacheLine / sizeof(A) * Products::kPerUnit;
+    constexpr int64_t kLine = kPerLine * Products::kPerUnit;
     const int64_t padded = round_up(count, kLine);
     return padded % (8 * kLine / Products::kPerUnit) == 0 ? padded + kLine : padded;
   }
