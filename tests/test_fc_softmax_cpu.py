@@ -17,6 +17,7 @@ from tests.fc_softmax_helpers import (
     evaluate,
     evaluate_exactly,
     make_problem,
+    relative_error,
 )
 
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(EMULATED, reason="these are no CUDA kernels")]
@@ -101,6 +102,15 @@ def test_a_long_sweep_costs_the_input_gradient_no_digits():
     problem["target"].fill_(0)
     actual = evaluate(te.fc_softmax_loss, problem, ["input"])
     assert_near(actual, evaluate_exactly(problem, wanted=["input"]), 5e-7)
+
+
+def test_many_rows_of_a_class_cost_its_gradients_no_digits():
+    problem = make_problem(300_000, 16, 2, OPTIONS["bias"])
+    with threads(1):
+        actual = evaluate(te.fc_softmax_loss, problem)
+    expected = evaluate_exactly(problem)
+    assert relative_error(actual["bias"], expected["bias"]) < 2e-6
+    assert relative_error(actual["weight"], expected["weight"]) < 2e-6
 
 
 ORDERS = {

@@ -37,6 +37,13 @@ def test_topk_needs_no_logits():
     assert peak_bytes(lambda: head.topk(torch.randn(512, 32), 5), "cpu") < 32 << 20
 
 
+def test_topk_of_many_classes_on_many_threads_keeps_to_the_workspace():
+    torch.set_num_threads(16)
+    head = te.DistributedFCSoftmax(16, 20_000, workspace_mib=16)
+    input = torch.randn(1024, 16)
+    assert peak_bytes(lambda: head.topk(input, 1000), "cpu") < (12 + 32) << 20  # with its results
+
+
 def test_rows_times_classes_past_32_bits():
     rows, classes = 2200, 1_000_000
     input = torch.ones(rows, 1, requires_grad=True)

@@ -72,13 +72,21 @@ def test_module_reports_the_build():
         assert fact in report
 
 
-def test_another_pytorch_is_refused_before_the_library_loads(tmp_path):
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [
+        ("2.10.0+cpu", f"built for PyTorch 2.10.0+cpu, but this is {torch.__version__}"),
+        (torch.__version__, "built for another Python"),
+    ],
+    ids=["PyTorch", "Python"],
+)
+def test_a_build_for_other_versions_is_refused_before_the_library_loads(tmp_path, version, message):
     package = tmp_path / "torch_ext"
     shutil.copytree(CHECKOUT / "torch_ext", package, ignore=shutil.ignore_patterns("_native"))
     (package / "_native").mkdir()
-    (package / "_native" / "__init__.py").write_text('torch_version = "2.10.0+cpu"')
+    (package / "_native" / "__init__.py").write_text(f'torch_version = "{version}"')
     error = python("-c", "import torch_ext", folder=tmp_path).stderr.splitlines()[-1]
-    assert f"built for PyTorch 2.10.0+cpu, but this is {torch.__version__}" in error
+    assert message in error
     assert REBUILD in error
 
 

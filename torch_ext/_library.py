@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+_REBUILD = "Rebuild it: pip install --force-reinstall --no-deps --no-cache-dir <its source>"
+
 try:
     build = importlib.import_module("torch_ext._native")
 except ModuleNotFoundError:
@@ -17,15 +19,21 @@ except ModuleNotFoundError:
 if build.torch_version != str(torch.__version__):
     raise ImportError(
         f"torch_ext was built for PyTorch {build.torch_version}, but this is {torch.__version__}. "
-        "Rebuild it: pip install --force-reinstall --no-deps --no-cache-dir <its source>"
+        + _REBUILD
     )
 
 _root = Path(build.__path__[0])
 library_path = str(_root / "lib" / "libtorch_ext.so")
 cmake_prefix_path = str(_root / "share" / "cmake")
 
+try:
+    _bind = importlib.import_module("torch_ext._native.direct_call").bind
+except ModuleNotFoundError:
+    raise ImportError(
+        f"torch_ext was built for another Python, or from older source. {_REBUILD}"
+    ) from None
+
 torch.ops.load_library(library_path)
-_bind = importlib.import_module("torch_ext._native.direct_call").bind
 
 
 def direct_call(name: str) -> Callable[..., Any]:

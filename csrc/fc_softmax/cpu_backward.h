@@ -44,7 +44,7 @@ class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
  private:
   Sums<A> sums_for(const Side& side, const Gradient<A>& gradient, Scratch& scratch) const {
     return {scratch.take_if<A>(gradient.vectors.data != nullptr, side.held() * plan_.pitch),
-            scratch.take_if<A>(gradient.bias != nullptr, side.held()), plan_.pitch};
+            scratch.take_if<double>(gradient.bias != nullptr, side.held()), plan_.pitch};
   }
 
   const Gradient<A>& long_gradient() const {
@@ -71,9 +71,12 @@ class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
     this->exclude(block, 0);
     std::fill(row_at(block.rows.size()), row_at(height(block)), A(0));
     if (row_sums_.vectors != nullptr) add_to_rows(block);
-    if (class_sums_.vectors != nullptr) add_to_classes(block);
+    // Many targets' terms lose fewer digits in the product than they would one by one.
+    const bool by_product = kPerUnit == 1 && this->targets().size() > 32;
+    if (class_sums_.vectors != nullptr && !by_product) add_to_classes(block);
+    add_targets(block, /*to_classes=*/class_sums_.vectors != nullptr && !by_product);
+    if (class_sums_.vectors != nullptr && by_product) add_to_classes(block);
     if (class_sums_.bias != nullptr) add_to_bias(block);
-    add_targets();
   }
 
   void end(Range piece) {
@@ -169,15 +172,22 @@ class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
   }
 
   void add_to_bias(Block block) {
-    A* sums = class_sums_.bias_at(block.classes.begin);
-    for (int64_t at = 0; at < width(block); at += kLanes<A>) {
-      V sum(0);
-      for (int64_t row = 0; row < block.rows.size(); ++row) sum += V::loadu(row_at(row) + at);
-      (block.rows.begin == share_.rows.begin ? sum : sum + V::loadu(sums + at)).store(sums + at);
+    double* sums = class_sums_.bias_at(block.classes.begin);
+    const int64_t end = width(block);
+    if (block.rows.begin == share_.rows.begin) std::fill_n(sums, end, 0);
+    for (int64_t first = 0; first < end; first += kLanes<A>) {
+      double parts[kLanes<A>] = {};
+      for (int64_t row = 0; row < block.rows.size(); ++row) {
+        const A* grads = row_at(row) + first;
+#pragma omp simd
+        for (int64_t i = 0; i < kLanes<A>; ++i) parts[i] += grads[i];
+      }
+      for (int64_t i = 0; i < kLanes<A>; ++i) sums[first + i] += parts[i];
     }
   }
 
-  void add_targets() {
+  // It also writes their entries of G.
+  void add_targets(Block block, bool to_classes) {
     const Sums<A>& row_sums = plan_.rows.is_long ? row_sums_ : outputs_.target_terms;
     for (const auto target : this->targets()) {
       const auto [row, column] = target;
@@ -188,10 +198,10 @@ class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
       if (row_sums.vectors != nullptr) {
         add_scaled(row_sums.vector(row), classes_.plain(column), grad, plan_.width);
       }
-      if (class_sums_.vectors != nullptr) {
+      if (to_classes) {
         add_scaled(class_sums_.vector(column), rows_.plain(row), grad, plan_.width);
       }
-      if (class_sums_.bias != nullptr) *class_sums_.bias_at(column) += grad;
+      row_at(row - block.rows.begin)[column - block.classes.begin] = grad;
     }
   }
 

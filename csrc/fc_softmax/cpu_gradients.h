@@ -10,12 +10,12 @@ inline namespace CPU_CAPABILITY {
 template <class A>
 struct Sums {
   A* vectors;
-  A* bias;
+  double* bias;  // whose terms cancel all but a few digits
   int64_t pitch;
   int64_t origin = 0;
 
   A* vector(int64_t index) const { return vectors + (index - origin) * pitch; }
-  A* bias_at(int64_t index) const { return bias + (index - origin); }
+  double* bias_at(int64_t index) const { return bias + (index - origin); }
 };
 
 template <class A>
@@ -39,7 +39,7 @@ template <class Products, class A>
 void write_gradient(const Plan<Products>& plan, const Vectors<Products>& vectors,
                     c10::ArrayRef<Sums<A>> parts, Range range, const Gradient<A>& out) {
   for (int64_t index = range.begin; out.bias != nullptr && index < range.end; ++index) {
-    A sum = 0;
+    double sum = 0;
     for (const Sums<A>& part : parts) sum += *part.bias_at(index);
     out.bias[index] = sum;
   }

@@ -124,17 +124,22 @@ struct ScaleRowGrads : RowKernel {
 // Turns each row's best logits into log-probabilities, in place.
 struct ToLogProbs : RowKernel {
   static constexpr bool kWide = false;
+  static constexpr int64_t kSpan = 32;  // logits per item
   StatsByRank stats;
   int64_t first_row;  // among those of `stats`
   int64_t count;
   void* logits;
 
   template <class A, class Lanes>
-  TE_ROW_FUNCTION void run(int64_t row) const {
+  TE_ROW_FUNCTION void run(int64_t item) const {
+    const int64_t spans = ceil_div(count, kSpan);
+    const int64_t row = item / spans;
+    const int64_t first = item % spans * kSpan;
+    const int64_t end = first + kSpan < count ? first + kSpan : count;
     const RowStats<A> merged = stats.merged<A>(first_row + row);
     const A log_total = std::log(merged.exp_sum);
     A* values = static_cast<A*>(logits) + row * count;
-    for (int64_t i = 0; i < count; ++i) values[i] = values[i] - merged.max - log_total;
+    for (int64_t i = first; i < end; ++i) values[i] = values[i] - merged.max - log_total;
   }
 };
 

@@ -1,4 +1,6 @@
 // The CPU's sweep: hands tensors to the tile kernels.
+#include <ATen/Parallel.h>
+
 #include "core/allocate.h"
 #include "core/launch.h"
 #include "fc_softmax/products.h"
@@ -69,8 +71,24 @@ class TileSweeper final : public Sweep {
                   int64_t count) const override {
     BestLogits best{allocate({inputs.rows(), count}, stats.options()),
                     allocate({inputs.rows(), count}, inputs.columns.options())};
-    launch_cpu(TileForward{describe(inputs), stats.data_ptr(), count, best.logits.data_ptr(),
-                           best.columns.data_ptr<int64_t>()});
+    // Every thread lists up to twice as many candidates as are wanted, for each row of a call.
+    constexpr double kEnoughBytes = 64 << 20;
+    const int64_t row_bytes = at::get_num_threads() * (2 * count + 3 * kTileStep) * 16;
+    const auto room = static_cast<int64_t>(
+        std::min(inputs.options.workspace_bytes, std::max(kEnoughBytes, 256.0 * row_bytes)));
+    const int64_t step = std::max(room / row_bytes, kTileStep);
+    const TileSweep all = describe(inputs);
+    for (int64_t first = 0; first < all.rows; first += step) {
+      TileSweep part = all;
+      part.input.data = all.input.only(first).data;
+      part.columns += first;
+      part.rows = std::min(step, all.rows - first);
+      const auto from_first = [&](const at::Tensor& tensor) {
+        return matrix_of(tensor).only(first).data;
+      };
+      launch_cpu(TileForward{part, from_first(stats), count, from_first(best.logits),
+                             best.columns.data_ptr<int64_t>() + first * count});
+    }
     return best;
   }
 

@@ -72,7 +72,8 @@ std::tuple<at::Tensor, at::Tensor> topk(const at::Tensor& input, const at::Tenso
   const int64_t first_row = gathers_rows(group, options) ? group.rank() * declaration.rows : 0;
   const RankStats stats(group, shard);
   if (group.size() > 1) best = merge_ranks(group, options, best, first_row, input.size(0));
-  launch(input.device(), ToLogProbs{shard.inputs.items(input.size(0)), stats.view, first_row,
+  const int64_t spans = input.size(0) * ceil_div(options.best_count, ToLogProbs::kSpan);
+  launch(input.device(), ToLogProbs{shard.inputs.items(spans), stats.view, first_row,
                                     options.best_count, best.logits.data_ptr()});
   return {std::move(best.logits), std::move(best.columns)};
 }

@@ -77,6 +77,7 @@ PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) 
 py::object bind(const std::string& name, const py::object& general) {
   auto op = std::make_unique<Op>(
       Op{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), ""), {}, general});
+  TORCH_INTERNAL_ASSERT(op->handle.schema().returns().size() <= 2);
   for (const c10::Argument& argument : op->handle.schema().arguments()) {
     const auto optional = argument.type()->cast<c10::OptionalType>();
     const c10::TypePtr type = optional ? optional->getElementType() : argument.type();

@@ -50,7 +50,7 @@ def fc_softmax_loss(
     loss = F.cross_entropy(scores, target, class_weight, reduction=reduction, **options)
     if z_loss:
         row_weights = counted * (1 if class_weight is None else class_weight[column[:, 0]])
-        extra = z_loss * row_weights * scores.logsumexp(1) ** 2
+        extra = z_loss * scores.logsumexp(1) ** 2 * row_weights
         loss = loss + (extra if reduction == "none" else extra.sum()) / (
             row_weights.sum() if reduction == "mean" else 1
         )
