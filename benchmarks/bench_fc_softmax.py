@@ -142,7 +142,7 @@ def make_steps(case: Case, workspaces: list[int], device: str) -> dict[str, Step
 
 
 def make_floor(case: Case, device: str) -> tuple[Step, float]:
-    """A product at torch.mm's best rate, and how many of it make three of the case's size."""
+    """A product at the libraries' best rate, and how many of it make three of the case's size."""
     dtype, autocast = PRECISIONS[case.precision]
     if device == "cuda" and case.features >= 1024:  # the case's own products then run at that rate
         x, w = (tensor.detach().to(autocast or dtype) for tensor in make_tensors(case, device)[:2])
@@ -150,10 +150,17 @@ def make_floor(case: Case, device: str) -> tuple[Step, float]:
         return lambda: (torch.mm(x, w.T, out=logits), logits @ w, logits.T @ x), 1
     side = 8192 if device == "cuda" else 2048
     a, b, out = torch.randn(3, side, side, device=device).to(autocast or dtype)
-    # A GPU slows down as it heats up, so its floor has to run as long as the case does.
     count = 3 * case.rows * case.features * case.classes / side**3
-    repeats = max(1, round(count)) if device == "cuda" else 1
-    return lambda: [torch.mm(a, b.T, out=out) for _ in range(repeats)], count / repeats
+    if device == "cuda":  # it slows down as it heats up, so the floor runs as long as the case
+        repeats = max(1, round(count))
+        return lambda: [torch.mm(a, b.T, out=out) for _ in range(repeats)], count / repeats
+    # On AMD's CPUs, torch.mm is far from the peak in float32.
+    products = {
+        "torch.mm": functools.partial(torch.mm, a, b.T, out=out),
+        "oneDNN": functools.partial(torch.ops.mkldnn._linear_pointwise, a, b, None, "none", [], ""),
+    }
+    seconds = median_seconds(products, device, rounds=3)
+    return products[min(seconds, key=seconds.__getitem__)], count
 
 
 def measure(case: Case, workspaces: list[int], device: str) -> None:

@@ -11,11 +11,10 @@ import tests.ranks  # noqa: F401 (it has the fork server import PyTorch once)
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A block without imports is a fragment of the reader's own program.
 PROGRAMS = [
     pytest.param(code, id=page.name)
     for page in PAGES
-    for code in re.findall(r"^```python\n(import .*?)^```", page.read_text(), re.S | re.M)
+    for code in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
 ]
 
 
