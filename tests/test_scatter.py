@@ -164,6 +164,8 @@ def make_case(sizes, kind, reduce, dtype, device):
     index = torch.randint(slots, (outer, positions, 1) if "rows" in kind else shape, device=device)
     if "skewed" in kind:
         index = index.where(torch.rand(index.shape, device=device) < 0.2, slots // 2)
+    if "sorted" in kind:
+        index = index.sort(1).values
     if "negative" in kind:
         index = index.where(torch.rand(index.shape, device=device) < 0.9, index - slots)
     input, grad = (exact_values((outer, slots, inner), dtype, device) for _ in "ab")
@@ -182,6 +184,7 @@ PATHS = {
     "long lines": ((3, 300, 1100, 1), "skewed negative elements"),
     "one line": ((1, 13001, 5003, 1), "elements"),
     "one skewed line": ((1, 50, 5003, 1), "skewed elements"),
+    "a sorted line": ((1, 9, 700, 1), "sorted elements"),
     "sparse lines": ((3, 400, 41, 1), "negative elements"),
     "columns": ((2, 5, 7, 603), "negative elements"),
     "crowded columns": ((1, 2, 90, 3), "skewed elements"),

@@ -49,6 +49,7 @@ struct Walk {
   int64_t slot_stride;
   void* first_value;
   bool misses_cache;
+  bool is_chained = false;  // long runs of items name one slot
 
   enum class Kind : uint8_t { Moves, Merges, Backwards };
 
@@ -69,7 +70,9 @@ struct Walk {
       slow = {slow.size, -slow.index, 0, -slow.value};
     }
     // A merge waits for the last in its slot, and short runs along inner keep those apart.
-    const int64_t long_enough = kind == Kind::Merges && fast.size > 1 && repeats() ? 2 : 8;
+    const bool waits = kind == Kind::Merges && repeats();
+    is_chained = waits && fast.size == 1 && slow.size > 32 && index[0] == index[32 * slow.index];
+    const int64_t long_enough = waits && fast.size > 1 ? 2 : 8;
     if (fast.size < std::min(slow.size, long_enough)) std::swap(fast, slow);
     if (fast.size < std::min(slowest.size, long_enough)) std::swap(fast, slowest);
     if (slow.size == 1) std::swap(slow, slowest);
@@ -151,6 +154,8 @@ struct Walk {
   template <class T, int kStep = 1, class Body, class RowBody>
   TE_HOST_DEVICE void for_items(const Body& body, const RowBody& row_body) const {
     const int64_t size = fast.size, stride = slot_stride;
+    // In a loop that is not unrolled, the CPU hands a stored integer straight to the next load.
+    if (std::is_integral_v<T> && is_chained) return by_any_strides<T>(body);
     if (is(kStep, 0, kStep) && stride == 1) {
       const Axis line{size, kStep, 0, kStep};
       if (kStep > 0 && misses_cache) return by_items<T, 4, 32>(line, 1, body);
