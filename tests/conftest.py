@@ -37,7 +37,8 @@ def seed():
 
 @pytest.fixture(autouse=True)
 def room_for_huge_tests(request):
-    """They skip where too little memory is free, which cached blocks must not decide."""
-    if request.node.get_closest_marker("huge"):
+    if marker := request.node.get_closest_marker("huge"):
         gc.collect()
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # cached blocks must not decide
+        if torch.cuda.mem_get_info()[0] < marker.kwargs["gib"] << 30:
+            pytest.skip(f"needs {marker.kwargs['gib']} GiB of free GPU memory")

@@ -75,10 +75,8 @@ def test_side_stream_and_graph_replay(features):
         (16, 512, 4_300_000, ARCFACE),
     ],
 )
-@pytest.mark.huge
+@pytest.mark.huge(gib=30)
 def test_offsets_past_32_bits(rows, features, classes, options):
-    if torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GiB")
     # Repeating a small layer only adds a constant to the loss and divides its softmax evenly.
     small = make_problem(rows, features, 1000, options, torch.bfloat16, "cuda")
     small["target"] = torch.arange(rows, device="cuda") % 500
@@ -104,10 +102,8 @@ def test_workspace_cap(features):
     assert extra < (128 + 96) << 20  # cuBLAS takes 32 MiB per thread
 
 
-@pytest.mark.huge
+@pytest.mark.huge(gib=48)
 def test_ten_million_classes_train_within_the_workspace():
-    if torch.cuda.mem_get_info()[0] < 48 << 30:
-        pytest.skip("needs 48 GiB")
     head = te.DistributedFCSoftmax(512, 10_000_000, device="cuda", **ARCFACE)
     optimizer = torch.optim.SGD(head.parameters(), lr=4.0)
     input = torch.randn(4096, 512, device="cuda", requires_grad=True)

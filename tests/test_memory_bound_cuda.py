@@ -43,15 +43,9 @@ def test_a_captured_graph_replays_on_new_values():
     torch.testing.assert_close(actual, training_step(x, bound), rtol=0, atol=0)
 
 
-def skip_without_room():
-    if torch.cuda.mem_get_info()[0] < 36 * 2**30:
-        pytest.skip("needs 36 GiB of free GPU memory")
-
-
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.huge
+@pytest.mark.huge(gib=36)
 def test_shuffle_past_32_bit_offsets(channels_last):
-    skip_without_room()
     shape = (1, 6, 2**15 + 1, 2**15 - 1)
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     x = torch.empty(shape, dtype=torch.uint8, device="cuda", memory_format=memory_format).random_()
@@ -61,9 +55,8 @@ def test_shuffle_past_32_bit_offsets(channels_last):
 
 
 @pytest.mark.parametrize("y_shape", [(), (2**15 + 1,), (2**16 + 1, 1)], ids=str)
-@pytest.mark.huge
+@pytest.mark.huge(gib=36)
 def test_minimum_past_32_bit_offsets(y_shape):
-    skip_without_room()
     x = torch.randn(2**16 + 1, 2**15 + 1, dtype=torch.bfloat16, device="cuda")
     y = torch.randn(y_shape, dtype=x.dtype, device="cuda")
     assert torch.equal(te.minimum(x, y), torch.minimum(x, y))

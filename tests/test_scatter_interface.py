@@ -206,10 +206,8 @@ def test_an_index_out_of_range_on_cuda():
 @needs_gpu
 @pytest.mark.parametrize("reduce", [None, "mean", "max"])
 @pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.huge
+@pytest.mark.huge(gib=48)
 def test_more_than_two_to_the_31_elements(dim, reduce):
-    if torch.cuda.mem_get_info()[0] < 48 * 2**30:
-        pytest.skip("needs 48 GiB of free GPU memory")
     shape = 2**19 + 3, 4096
     input = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
     src = torch.randint(1, 100, shape, dtype=torch.bfloat16, device="cuda")
