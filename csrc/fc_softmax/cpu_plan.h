@@ -62,6 +62,10 @@ class Plan {
            !is_column_major(sweep.weight);
     rows.is_long = classes.count <= rows.count;
     classes.is_long = !rows.is_long;
+    if (rows.count > block_rows) {  // a thin last block would have no time to fetch the next
+      rows.piece = round_up(ceil_div(rows.count, ceil_div(rows.count, block_rows)), kTileStep);
+    }
+
     constexpr int64_t kWorthAThread = 400'000;  // multiplications, or their equal in other work
     const int64_t work = (rows.count + 8) * (classes.count + 16) * (features + 16);
     const int64_t threads = std::clamp<int64_t>(work / kWorthAThread, 1, at::get_num_threads());
