@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 import torch_ext as te
 from tests.conftest import needs_torchscript
@@ -110,6 +111,21 @@ def test_embed_has_a_second_derivative():
     [grad] = torch.autograd.grad(head.embed(ids).square().sum(), head.weight, create_graph=True)
     [second] = torch.autograd.grad(grad.sum(), head.weight)
     assert torch.equal(second, 2 * ids.bincount().double().unsqueeze(1).expand(3, 2))
+
+
+@pytest.mark.parametrize("count", [5, 600])
+def test_embed_works_under_torch_func_and_forward_mode(count):
+    model, ids = Query(te.DistributedFCSoftmax(2, 3), embeds=True), torch.arange(count) % 3
+    weight, tangent = model.head.weight, torch.randn(3, 2)
+
+    def embed(weight):
+        return torch.func.functional_call(model, {"head.weight": weight}, ids)
+
+    grad = torch.func.grad(lambda weight: embed(weight).sum())(weight)
+    assert torch.equal(grad, ids.bincount().float().unsqueeze(1).expand(3, 2))
+    with forward_ad.dual_level():
+        vectors = embed(forward_ad.make_dual(weight, tangent))
+        assert torch.equal(forward_ad.unpack_dual(vectors).tangent, tangent[ids])
 
 
 def test_to_linear_copies_a_transposed_weight():
