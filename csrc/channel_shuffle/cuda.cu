@@ -3,6 +3,7 @@
 #include "channel_shuffle/math.h"
 #include "core/cuda_helpers.h"
 #include "core/divider.h"
+#include "core/dtype.h"
 #include "core/store_pack.h"
 
 namespace torch_ext {
@@ -93,23 +94,6 @@ __global__ void __launch_bounds__(kThreads) shuffle_kernel(const __grid_constant
   }
 }
 
-// Calls body(Word{}).
-template <class Body>
-void dispatch_word(int bytes, const Body& body) {
-  switch (bytes) {
-    case 1:
-      return body(uint8_t{});
-    case 2:
-      return body(uint16_t{});
-    case 4:
-      return body(uint32_t{});
-    case 8:
-      return body(uint64_t{});
-    default:
-      return body(Word128{});
-  }
-}
-
 void run(const CudaArgs& args, const CudaContext& context) {
   const int64_t plane_bytes = args.plane * args.word_bytes;
   const int64_t row_bytes[] = {args.outputs[0].channels * plane_bytes,
@@ -131,9 +115,11 @@ void run(const CudaArgs& args, const CudaContext& context) {
   const unsigned parts = args.outputs[1].channels > 0 ? 2 : 1;
   const dim3 block(kThreads / parts, parts);
   const int64_t bands = ceil_div(args.rows, tile_rows * kTilesPerThread);
-  dispatch_word(args.word_bytes, [&]<class Word>(Word) {
+  const auto start = [&]<class Word>(Word) {
     start_kernel(shuffle_kernel<Word>, ceil_div(bands * packs, block.x), block, context, launch);
-  });
+  };
+  if (args.word_bytes == sizeof(Word128)) return start(Word128{});
+  dispatch_word(args.word_bytes, start);
 }
 
 }  // namespace

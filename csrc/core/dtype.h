@@ -3,6 +3,7 @@
 
 #include <torch/headeronly/core/ScalarType.h>
 
+#include <cstdint>
 #include <stdexcept>
 #include <type_traits>
 
@@ -30,6 +31,15 @@ void dispatch_floating(ScalarType dtype, const Body& body) {
     default:
       throw std::logic_error("torch_ext: an unchecked dtype reached a kernel");
   }
+}
+
+// Calls body(Word{}) with the unsigned integer of that size, if there is one.
+template <class Body>
+void dispatch_word(int bytes, const Body& body) {
+  if (bytes == 1) body(uint8_t{});
+  if (bytes == 2) body(uint16_t{});
+  if (bytes == 4) body(uint32_t{});
+  if (bytes == 8) body(uint64_t{});
 }
 
 }  // namespace torch_ext

@@ -23,6 +23,8 @@ enum class Isa : uint8_t { DEFAULT, AVX2, AVX512 };
 constexpr Isa kIsa = Isa::CPU_CAPABILITY;
 #endif
 
+constexpr int64_t kCacheLine = 64;  // a CPU's, in bytes
+
 struct CudaContext {
   CUstream_st* stream;
   int multiprocessors;

@@ -13,8 +13,6 @@
 namespace torch_ext::fc_softmax {
 inline namespace CPU_CAPABILITY {
 
-constexpr int64_t kCacheLine = 64;
-
 // Aligned, uninitialised arrays that live as long as this does. For one thread's use.
 class Scratch {
  public:

@@ -5,7 +5,6 @@
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 namespace {
 
-constexpr int64_t kCacheLine = 64;
 constexpr int64_t kTileBytes = 16 << 10;  // buffers stay in the first-level cache
 constexpr int64_t kTransposedSide = 64;
 constexpr int64_t kTermsPerTile = 16;

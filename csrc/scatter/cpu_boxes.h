@@ -13,9 +13,8 @@
 namespace torch_ext::scattering {
 namespace {
 
-constexpr int64_t kChunk = 2048;  // elements in a buffer on the stack
-constexpr int64_t kGrain = 8192;  // items that are worth a thread
-constexpr int64_t kCacheLine = 64;
+constexpr int64_t kChunk = 2048;          // elements in a buffer on the stack
+constexpr int64_t kGrain = 8192;          // items that are worth a thread
 constexpr int64_t kCacheBytes = 1 << 20;  // of one core
 constexpr int64_t kCachedSlots = kCacheBytes / sizeof(float);
 

@@ -99,7 +99,7 @@ void copy_axes(const strided::Box& axes, int64_t bytes, const void* from, void* 
   if (!has_dense_runs(axes, kBytesPerCopy / bytes)) {
     return strided::copy(axes, static_cast<int>(bytes), to, from);
   }
-  strided::dispatch_word(static_cast<int>(bytes), [&]<class T>(T) {
+  dispatch_word(static_cast<int>(bytes), [&]<class T>(T) {
     axes.for_each<1>(
         static_cast<T*>(to), static_cast<const T*>(from),
         [&](T* run, const T* source) { copy_long(source, axes.axes[0].size * bytes, run); });

@@ -76,7 +76,7 @@ TE_HOST_DEVICE int64_t element_bytes(ScalarType dtype) {
 template <class Body>
 TE_HOST_DEVICE void dispatch_bits(ScalarType dtype, const Body& body) {
   asm volatile("" ::: "memory");
-  strided::dispatch_word(static_cast<int>(element_bytes(dtype)), body);
+  dispatch_word(static_cast<int>(element_bytes(dtype)), body);
   asm volatile("" ::: "memory");
 }
 

@@ -8,6 +8,7 @@
 #include <immintrin.h>
 #endif
 
+#include "core/dtype.h"
 #include "core/kernel.h"
 
 // For lambdas and helpers of inner loops, whose vectors must stay in registers.
@@ -33,15 +34,6 @@ constexpr int kLanes = sizeof(V) / sizeof(std::declval<V>()[0]);
 template <class Word>
 constexpr int kPermutedLanes =
     (sizeof(Word) >= (kIsa == Isa::AVX512 ? 2 : 4) ? kRegisterBytes : 16) / sizeof(Word);
-
-// Calls body(Word{}) with the unsigned integer of that size, if there is one.
-template <class Body>
-void dispatch_word(int bytes, const Body& body) {
-  if (bytes == 1) body(uint8_t{});
-  if (bytes == 2) body(uint16_t{});
-  if (bytes == 4) body(uint32_t{});
-  if (bytes == 8) body(uint64_t{});
-}
 
 template <class V>
 TE_INLINE inline V load(const void* from) {
