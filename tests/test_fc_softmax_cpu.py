@@ -55,6 +55,7 @@ def test_every_cut(shape, dtype):
         ("smoothed", ["input", "weight"], 0, 2),
         ("all_cosine", [], 0.2, 5),
         ("arcface", ["input", "weight"], 0, 1),
+        ("weighted", ["weight"], 2048, 2),
     ]
     for name, transposed, workspace_mib, count in variants:
         problem = make_problem(*SHAPES[shape], OPTIONS[name], dtype)

@@ -49,6 +49,11 @@ def _traceable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return function
 
 
+class _BlankLinear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Even on the meta device, this takes longer than copying a small layer."""
+
+
 class DistributedFCSoftmax(nn.Module):
     """A classifier and its loss, of which each rank of a group holds a range of classes.
 
@@ -210,7 +215,8 @@ class DistributedFCSoftmax(nn.Module):
     def to_linear(self) -> nn.Linear:
         """The whole layer, gathered on every rank. Its vectors are not normalised."""
         has_bias = self.bias is not None
-        linear = nn.Linear(self.in_features, self.num_classes, has_bias, device="meta")
+        linear: nn.Linear = _BlankLinear(self.in_features, self.num_classes, has_bias, "meta")
+        linear.__class__ = nn.Linear
         for name, shard in self.named_parameters():
             whole = _head_queries.whole(shard, self.shard, self._layout())
             setattr(linear, name, nn.Parameter(whole))

@@ -125,7 +125,30 @@ class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
     }
   }
 
+  void add_to_thin_rows(Block block) {
+    const Matrix& weight = plan_.sweep.weight;
+    const Matrix by_feature{weight.only(block.classes.begin).data, weight.dtype,
+                            weight.column_stride, 1};
+    const bool accumulate = block.classes.begin != share_.classes.begin;
+    dispatch_stored<A>(weight.dtype, [&]<class T>(T /*type*/) {
+      for (int64_t first = 0; first < plan_.features; first += kLanes<A>) {
+        const Strip<T> strip(by_feature, Range{0, plan_.features}.piece_at(first, kLanes<A>),
+                             block.classes.size());
+        for (const T* values : strip.vectors) fetch_after(values, strip.features);
+        for (int64_t row = 0; row < block.rows.size(); ++row) {
+          A dots[kLanes<A>];
+          multiply_thin(row_at(row), strip, dots, this->ahead_);
+          A* sums = row_sums_.vector(block.rows.begin + row) + first;
+          (accumulate ? V::loadu(sums) + V::loadu(dots) : V::loadu(dots)).store(sums);
+        }
+      }
+    });
+  }
+
   void add_to_rows(Block block) {
+    if constexpr (kPerUnit == 1) {
+      if (plan_.thin_transposed) return add_to_thin_rows(block);
+    }
     const int64_t pitch = plan_.block_pitch / kPerUnit;
     const int64_t depth = kPerUnit > 1 ? width(block) / kPerUnit : block.classes.size();
     for (int64_t row = 0; kPerUnit > 1 && row < height(block); ++row) {
@@ -246,9 +269,11 @@ void sweep_backward(const TileBackward& sweep) {
   }
   const bool recomputes = !plan.keeps_all();
   const bool values = recomputes || sweep.formula.bends_target();
-  const Shared<Products> shared(
-      plan, {.values = values, .left = recomputes, .right = weight_grad},
-      {.values = values, .right = input_grad, .transposed = recomputes && !plan.thin}, scratch);
+  const Shared<Products> shared(plan, {.values = values, .left = recomputes, .right = weight_grad},
+                                {.values = values || input_grad,
+                                 .right = input_grad && !plan.thin_transposed,
+                                 .transposed = recomputes && !plan.thin},
+                                scratch);
   const auto workers = BackwardWorker<Products>::run_all(shared, outputs);
 
   c10::SmallVector<Sums<A>, 4> parts;

@@ -58,8 +58,9 @@ class Plan {
         classes{sweep.weight, sweep.classes, 0, kLanes<A>},
         columns(sweep.columns) {
     drop_ignored_rows(scratch);
-    thin = rows.count <= std::min(kThinRows, 1 + features / 16) && Products::kPerUnit == 1 &&
-           !is_column_major(sweep.weight);
+    const bool few = rows.count <= kThinRows && Products::kPerUnit == 1;
+    thin_transposed = few && is_column_major(sweep.weight);
+    thin = few && !thin_transposed && rows.count <= 1 + features / 16;
     rows.is_long = classes.count <= rows.count;
     classes.is_long = !rows.is_long;
     if (rows.count > block_rows) {  // a thin last block would have no time to fetch the next
@@ -125,7 +126,8 @@ class Plan {
   Side rows;
   Side classes;
   const int64_t* columns;
-  bool thin;
+  bool thin;             // the logits are dot products with the weight where it lies
+  bool thin_transposed;  // the rows' gradients are, as the weight lies transposed
   int64_t workers;
 
  private:

@@ -58,6 +58,13 @@ __attribute__((flatten)) void pack_columns(const Strip<T>& strip, A* out, int64_
   });
 }
 
+// The next tile's part of a feature, in a transposed weight.
+template <class T>
+TE_HOST_DEVICE void fetch_after(const T* values, int64_t count) {
+  for (int64_t at = 0; at < count; at += kCacheLine / sizeof(T))
+    __builtin_prefetch(values + count + at, 0, 2);
+}
+
 // As pack_columns, for a matrix that lies transposed already.
 template <class Products, class T, class A>
 __attribute__((flatten)) void copy_columns(const Matrix matrix, Range range, int64_t features,
@@ -66,10 +73,8 @@ __attribute__((flatten)) void copy_columns(const Matrix matrix, Range range, int
   const T* from = matrix.row<T>(range.begin);
   for (int64_t feature = 0; feature < features; feature += Products::kPerUnit, out += pitch) {
     const T* values = from + feature * step;
-    for (int64_t at = 0; at < range.size(); at += kCacheLine / sizeof(T)) {
-      __builtin_prefetch(values + range.size() + at, 0, 2);
-      if (Products::kPerUnit > 1) __builtin_prefetch(values + step + range.size() + at, 0, 2);
-    }
+    fetch_after(values, range.size());
+    if (Products::kPerUnit > 1) fetch_after(values + step, range.size());
     for_each_step<kLanes<A>>(range.size(), [&](int64_t at, int64_t count) {
       Vec<A> units = load_widened(values + at, count);
       if constexpr (Products::kPerUnit > 1) {
