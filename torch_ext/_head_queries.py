@@ -138,7 +138,7 @@ def embed(ids: Tensor, weight: Tensor, shard: Tensor, fields: LayoutFields) -> T
 def whole(parameter: Tensor, shard: Tensor, layout: Layout) -> Tensor:
     agree("to_linear", layout, shard, 0, 300 + parameter.element_size(), "")
     own = parameter.detach()
-    if layout.ranks == 1:
+    if layout.ranks == 1 and not own.is_contiguous():
         return own.clone()  # as in a deep copy, the layout stays
     if len(own) < layout.shard_size:
         own = _pad_rows(own, layout.shard_size)
