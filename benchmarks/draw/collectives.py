@@ -72,6 +72,7 @@ def collective(dice: Dice, name: str) -> Draw:
         [input],
         module if as_module else functools.partial(function, **options),
         *stock_collectives(name, op),
+        peers_trace=False,  # the tracer of PyTorch 2.15 refuses their group argument
     )
 
 

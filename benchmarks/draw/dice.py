@@ -28,6 +28,7 @@ class Draw:
     reference: Callable | None = None
     # False where PyTorch's gradients differ from ours by design.
     same_gradients: bool = True
+    peers_trace: bool = True
     incoming: list[Tensor] = field(default_factory=list)  # the outputs' gradients
 
     def leaves(self) -> list[Tensor]:

@@ -61,6 +61,8 @@ def torchscript(draw: Draw) -> dict[str, Loop]:
         loop(2)  # the executor optimises a graph after it has profiled it
         return loop
 
+    if not draw.peers_trace:
+        return {"ours": trace(draw.ours)}
     peers = {f"traced {name}": trace(function) for name, function in draw.peers.items()}
     return {"ours": trace(draw.ours), **peers} if peers else {}
 

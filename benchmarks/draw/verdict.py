@@ -121,7 +121,10 @@ def time_interfaces(
 
     def verdict(interface: str) -> Verdict:
         ours, peer = medians[interface], min(rivals(interface, contenders), key=medians.__getitem__)
-        alike = min(medians[name] for name in contenders[interface] if name != "ours")
+        alike = min(
+            (medians[name] for name in contenders[interface] if name != "ours"),
+            default=medians[peer],
+        )
         noise = max(LEAST_NOISE, spread(seconds[interface]) + spread(seconds[peer]))
         return Verdict(interface, ours, peer, medians[peer] / ours, alike / ours, noise)
 
