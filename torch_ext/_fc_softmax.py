@@ -8,7 +8,6 @@ from torch.jit import is_scripting
 from torch_ext._library import direct_call
 
 _fc_softmax_loss = direct_call("fc_softmax_loss")
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
 
 def fc_softmax_loss(
@@ -75,13 +74,6 @@ def fc_softmax_loss(
 def refuse_dtensors(
     op: str, input: Tensor, weight: Tensor, target: Tensor | None, bias: Tensor | None
 ) -> None:
-    if (
-        type(input) is Tensor
-        and type(weight) in _PLAIN
-        and type(bias) in _PLAIN
-        and type(target) in _PLAIN
-    ):
-        return
     for name, tensor in ("input", input), ("weight", weight), ("target", target), ("bias", bias):
         if hasattr(tensor, "device_mesh"):
             raise TypeError(

@@ -71,11 +71,16 @@ class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
     this->exclude(block, 0);
     std::fill(row_at(block.rows.size()), row_at(height(block)), A(0));
     if (row_sums_.vectors != nullptr) add_to_rows(block);
-    // Many targets' terms lose fewer digits in the product than they would one by one.
-    const bool by_product = kPerUnit == 1 && this->targets().size() > 32;
-    if (class_sums_.vectors != nullptr && !by_product) add_to_classes(block);
-    add_targets(block, /*to_classes=*/class_sums_.vectors != nullptr && !by_product);
-    if (class_sums_.vectors != nullptr && by_product) add_to_classes(block);
+    if (class_sums_.vectors == nullptr) {
+      add_targets(block, /*to_classes=*/false);
+    } else if (kPerUnit == 1 && this->targets().size() > 32) {
+      // So many terms lose fewer digits in the product than they would one by one.
+      add_targets(block, /*to_classes=*/false);
+      add_to_classes(block);
+    } else {
+      add_to_classes(block);
+      add_targets(block, /*to_classes=*/true);
+    }
     if (class_sums_.bias != nullptr) add_to_bias(block);
   }
 

@@ -17,10 +17,12 @@ constexpr const char* kOp = "fc_softmax_loss";
 // After the gather, so that all ranks raise. On a GPU, PrepareRows asserts.
 void check_class_ids(const at::Tensor& targets, const Options& options) {
   if (!targets.is_cpu()) return;
-  for (const int64_t id : c10::ArrayRef(targets.const_data_ptr<int64_t>(), targets.numel())) {
-    TORCH_CHECK_INDEX(id == options.ignore_index || (id >= 0 && id < options.total_classes), kOp,
-                      ": expected target to hold class ids in [0, ", options.total_classes,
-                      ") or ignore_index (", options.ignore_index, "), but got ", id);
+  const TargetColumns ids{targets.const_data_ptr<int64_t>(), options.ignore_index,
+                          options.total_classes};
+  for (int64_t row = 0, rows = targets.numel(); row < rows; ++row) {
+    TORCH_CHECK_INDEX(ids.is_valid(row), kOp, ": expected target to hold class ids in [0, ",
+                      options.total_classes, ") or ignore_index (", options.ignore_index,
+                      "), but got ", ids.targets[row]);
   }
 }
 

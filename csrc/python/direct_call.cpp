@@ -84,7 +84,7 @@ py::object bind(const std::string& name, const py::object& general) {
     op->parameters.push_back({type->kind(), optional != nullptr});
   }
   const py::capsule capsule(op.release(), [](void* owned) { delete static_cast<Op*>(owned); });
-  // pybind11's own functions would cost half of what this saves.
+  // Not through pybind11, which would match the arguments a second time.
   const auto untyped = reinterpret_cast<void (*)()>(call);
   static PyMethodDef method{"direct_call", reinterpret_cast<PyCFunction>(untyped), METH_FASTCALL};
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, capsule.ptr()));
