@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <type_traits>
 
+#include "core/kernel.h"
+
 namespace torch_ext {
 
 using c10::ScalarType;
@@ -31,6 +33,22 @@ void dispatch_floating(ScalarType dtype, const Body& body) {
     default:
       throw std::logic_error("torch_ext: an unchecked dtype reached a kernel");
   }
+}
+
+// Calls body(T{}) with the type of `dtype`, which must be one that is computed in A.
+template <class A, class Body>
+TE_HOST_DEVICE void dispatch_stored(ScalarType dtype, const Body& body) {
+  if constexpr (std::is_same_v<A, float>) {
+    if (dtype == ScalarType::BFloat16) return body(c10::BFloat16{});
+    if (dtype == ScalarType::Half) return body(c10::Half{});
+  } else if constexpr (std::is_same_v<A, int64_t>) {
+    if (dtype == ScalarType::Int) return body(int32_t{});
+    if (dtype == ScalarType::UInt32) return body(uint32_t{});
+    if (dtype == ScalarType::Short) return body(int16_t{});
+    if (dtype == ScalarType::Char) return body(int8_t{});
+    if (dtype == ScalarType::Byte) return body(uint8_t{});
+  }
+  body(A{});
 }
 
 // Calls body(Word{}) with the unsigned integer of that size, if there is one.

@@ -19,16 +19,6 @@ using Vec = at::vec::Vectorized<A>;
 template <class A>
 constexpr int64_t kLanes = Vec<A>::size();
 
-// Calls body(T{}), where T is how a matrix that accumulates in A is stored.
-template <class A, class Body>
-void dispatch_stored(ScalarType dtype, const Body& body) {
-  if constexpr (std::is_same_v<A, float>) {
-    if (dtype == ScalarType::BFloat16) return body(c10::BFloat16{});
-    if (dtype == ScalarType::Half) return body(c10::Half{});
-  }
-  body(A{});
-}
-
 // Lanes past `count` are zero.
 template <class T, class A = Accumulator<T>>
 TE_HOST_DEVICE Vec<A> load_widened(const T* from, int64_t count = kLanes<A>) {
