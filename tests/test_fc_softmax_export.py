@@ -121,11 +121,12 @@ def test_compile_takes_sequences_under_autocast(device):
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for length in [3, 8]:
         x, target = (rows.unflatten(0, (2, length)) for rows in batch_of(2 * length, device))
-        exact = model(x, target)[0]
+        x = x.bfloat16()  # which a float32 weight takes only under autocast
+        with pytest.raises(TypeError, match="to have input's dtype"):
+            model(x, target)
         with torch.autocast(device, torch.bfloat16):
             actual, expected = (results(each, model, x, target) for each in [compiled, model])
         assert_close(actual, expected)
-        assert not torch.equal(actual[0][0], exact)
 
 
 def test_compiled_checkpoint_keeps_no_tiles(device):
