@@ -215,18 +215,6 @@ def test_shards_start_different():
     run_ranks(3, start_shards)
 
 
-def pass_a_dtensor(rank, size):
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-
-    weight = distribute_tensor(torch.randn(8, 4), init_device_mesh("cpu", (size,)), [Shard(0)])
-    with pytest.raises(TypeError, match="weight to be a plain tensor, but got a DTensor"):
-        te.fc_softmax_loss(torch.randn(2, 4), weight, torch.tensor([0, 1]))
-
-
-def test_a_dtensor_is_refused():
-    run_ranks(2, pass_a_dtensor)
-
-
 def overflow_one_shard(rank, size):
     head = te.DistributedFCSoftmax(4, 8, dtype=torch.float16)
     nn.init.zeros_(head.weight)

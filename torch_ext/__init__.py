@@ -13,12 +13,13 @@ from torch_ext import _onnx, distributed  # noqa: F401 (_onnx registers its rule
 from torch_ext._channel_shuffle import ChannelShuffle, channel_shuffle
 from torch_ext._checkpoint import load_checkpoint, save_checkpoint
 from torch_ext._clip_grad import clip_grad_norm_
-from torch_ext._ddp import exclude_from_ddp
 from torch_ext._fc_softmax import fc_softmax_loss
 from torch_ext._head import DistributedFCSoftmax
 from torch_ext._library import cmake_prefix_path, empty_cache, library_path
 from torch_ext._minmax import maximum, maximum_grad, minimum, minimum_grad
 from torch_ext._scatter import scatter
+from torch_ext._shards.gather import full_state_dict
+from torch_ext._shards.wrappers import exclude_from_ddp
 
 __version__ = "0.2.0"
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "empty_cache",
     "exclude_from_ddp",
     "fc_softmax_loss",
+    "full_state_dict",
     "library_path",
     "load_checkpoint",
     "maximum",

@@ -1,12 +1,17 @@
 """How a head's ranks agree on a call that is made of plain collectives. All of it is scriptable.
 
-The loss and topk have the same step inside their ops.
+The loss and topk take the same step inside their ops.
 """
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from torch_ext import _library  # noqa: F401 (it registers the ops)
+from torch_ext._ordering import keep_in_order
+
+keep_in_order("_agree")
 
 
 class Layout(NamedTuple):
@@ -16,13 +21,33 @@ class Layout(NamedTuple):
     rank: int
     ranks: int
     classes: int
-    shard_size: int
     replicated_input: bool
     max_rows: int | None
 
 
 # TorchScript takes a Layout from a tracer only as a plain tuple.
-LayoutFields = tuple[str, int, int, int, int, bool, int | None]
+LayoutFields = tuple[str, int, int, int, bool, int | None]
+
+
+def shard_size(layout: Layout) -> int:
+    """The most classes that a rank has."""
+    return (layout.classes + layout.ranks - 1) // layout.ranks
+
+
+def class_range(layout: Layout) -> tuple[int, int]:
+    """This rank's first class, and the one after its last."""
+    start = min(layout.rank * shard_size(layout), layout.classes)
+    return start, min(start + shard_size(layout), layout.classes)
+
+
+def size_mistake(layout: Layout, shard: Tensor) -> str:
+    start, end = class_range(layout)
+    if shard.size(0) == end - start:
+        return ""
+    return (
+        f"expected this rank's weight to have {end - start} of the {layout.classes} classes, but "
+        f"got {shard.size(0)}. head.load_state_dict takes a whole layer, and keeps this rank's part"
+    )
 
 
 def holds(condition: Tensor, message: str, may_wait: bool) -> bool:
@@ -34,45 +59,28 @@ def holds(condition: Tensor, message: str, may_wait: bool) -> bool:
     return bool(condition.all())
 
 
-def agree(op: str, layout: Layout, shard: Tensor, rows: int, mode: int, mistake: str) -> int:
-    """Raises on every rank if any has a `mistake`, the wrong shard or another `mode` (0 or more).
+def agree(
+    op: str, layout: Layout, weight: Tensor, record: Tensor, rows: int, mode: int, mistake: str
+) -> int:
+    """Raises on every rank if any has a `mistake`, an unsound shard or another `mode`.
 
     Returns the number of rows to which each rank pads its own.
     """
     max_rows = layout.max_rows
     if max_rows is not None and mistake == "" and rows > max_rows:
         mistake = f"expected at most max_rows={max_rows} rows, but got {rows}"
-    headers = shard
-    if layout.ranks > 1:
-        status = shard.new_full([1], mode if mistake == "" else -1)
-        header = torch.cat([status, shard[:1], shard.new_full([1], rows)])
-        headers = torch.ops.torch_ext.all_gather(header.unsqueeze(0), layout.group)
     if mistake != "":
-        raise RuntimeError(f"{op}: {mistake}")
-    if layout.ranks == 1:
-        return rows
-
-    if max_rows is None:
-        headers = headers.cpu()
-    modes, starts, counts = headers.unbind(1)
-    places = torch.arange(layout.ranks, device=headers.device)
-    checks = [
-        (modes >= 0, "another rank passed a bad argument"),
-        (modes == mode, "the ranks differ in their calls, dtype, autocast or gradient mode"),
-        (
-            starts == (places * layout.shard_size).clamp_max(layout.classes),
-            "the head holds another rank's shard. If it is inside DistributedDataParallel, call "
-            "te.exclude_from_ddp(model) before wrapping the model",
-        ),
-    ]
-    if layout.replicated_input:
-        checks.append((counts == rows, "with replicated_input=True all ranks need the same rows"))
-    for condition, message in checks:
-        if not holds(condition, f"{op}: {message}", may_wait=False):
-            raise RuntimeError(f"{op}: {message} (see rank {int(condition.int().argmin())})")
-    if layout.replicated_input:
-        return rows
-    return int(counts.max()) if max_rows is None else max_rows
+        mistake = f"{op}: {mistake}"
+    if layout.ranks > 1:
+        group, classes, replicated = layout.group, layout.classes, layout.replicated_input
+        most = torch.ops.torch_ext._agree(
+            op, weight, record, group, classes, rows, mode, mistake, replicated, max_rows
+        )
+        if not replicated:
+            rows = int(most) if max_rows is None else max_rows
+    if mistake != "":
+        raise RuntimeError(f"DistributedFCSoftmax: {mistake}")
+    return rows
 
 
 def check_replicas(op: str, layout: Layout, values: Tensor, may_wait: bool) -> None:

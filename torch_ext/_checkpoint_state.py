@@ -17,7 +17,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from torch_ext._shards import Head, as_dtensor, heads_by_shard, is_dtensor
+from torch_ext._dtensors import is_dtensor
+from torch_ext._shards.gather import model_state
+from torch_ext._shards.mark import mark_of
+from torch_ext._shards.marking import mark_heads
+from torch_ext._shards.optimizers import is_per_class, watch
+
+# The names under which torch.compile and activation checkpointing hold the module that they wrap.
+_WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
 
 
 @dataclass
@@ -29,12 +36,12 @@ class Entries:
 
 
 def _unwrapped(model: nn.Module, key: str) -> str:
-    """`key` without the parts that DDP and torch.compile add."""
+    """`key` without the parts that wrappers add."""
     parts = []
     owner: Any = model
     for part in key.split("."):
         is_ddp = isinstance(owner, DistributedDataParallel) and part == "module"
-        if not is_ddp and part != "_orig_mod":
+        if not is_ddp and part not in _WRAPPED:
             parts.append(part)
         owner = getattr(owner, part, None)
     return ".".join(parts)
@@ -56,29 +63,33 @@ def _names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
 def _refuse_state(optimizer: Optimizer, name: str, key: str) -> ValueError:
     return ValueError(
         f"{type(optimizer).__name__}'s state {key!r} of {name} cannot be resharded: expected a "
-        "number, or a tensor of the parameter's shape"
+        "number, or a tensor with a row for each class"
     )
 
 
-def _check_kind(optimizer: Optimizer, heads: dict[Tensor, Head]) -> None:
-    if isinstance(optimizer, torch.optim.LBFGS) and any(
-        parameter in heads for parameter in optimizer.param_groups[0]["params"]
-    ):
+def _check_kind(optimizer: Optimizer) -> None:
+    parameters = optimizer.param_groups[0]["params"]
+    if isinstance(optimizer, torch.optim.LBFGS) and any(map(mark_of, parameters)):
         raise ValueError("LBFGS's state cannot be resharded: it joins all parameters")
 
 
+def _whole(parameter: Tensor, values: Tensor) -> Tensor:
+    """`values`, which are split as `parameter` is, in a form that says so."""
+    if (mark := mark_of(parameter)) is None:
+        return values
+    from torch_ext._shards.state import as_stock, state_of
+
+    return as_stock(state_of(mark, values))
+
+
 def take_apart(model: nn.Module, optimizers: Sequence[Optimizer]) -> Entries:
-    heads = heads_by_shard(model)
     entries = Entries()
-    for key, value in model.state_dict(keep_vars=True).items():
-        name = f"model/{_unwrapped(model, key)}"
-        if not isinstance(value, Tensor):
-            entries.objects[name] = value
-        else:
-            sharded = value in heads
-            entries.tensors[name] = as_dtensor(heads[value], value) if sharded else value.detach()
+    for key, value in model_state(model).items():
+        kind = entries.tensors if isinstance(value, Tensor) else entries.objects
+        kind[f"model/{_unwrapped(model, key)}"] = value
     for index, optimizer in enumerate(optimizers):
-        _check_kind(optimizer, heads)
+        _check_kind(optimizer)
+        watch(optimizer)
         packed = optimizer.state_dict()
         groups = packed["param_groups"], optimizer.param_groups, _names(model, optimizer)
         for place, (options, group, names) in enumerate(zip(*groups, strict=True)):
@@ -86,24 +97,23 @@ def take_apart(model: nn.Module, optimizers: Sequence[Optimizer]) -> Entries:
             for number, parameter, name in zip(
                 options["params"], group["params"], names, strict=True
             ):
-                prefix, head = f"optimizer{index}/{name}", heads.get(parameter)
+                prefix, is_shard = f"optimizer{index}/{name}", mark_of(parameter) is not None
                 arrays, others = [], {}
                 for key, value in packed["state"].get(number, {}).items():
                     if isinstance(value, Tensor) and value.dim() > 0:
-                        if head is not None and value.shape != parameter.shape:
+                        if is_shard and not is_dtensor(value):
                             raise _refuse_state(optimizer, name, key)
                         arrays.append(key)
-                        whole = value if head is None else as_dtensor(head, value)
-                        entries.tensors[f"{prefix}/{key}"] = whole
+                        entries.tensors[f"{prefix}/{key}"] = value
                         continue
                     others[key] = value
-                    if head is not None and len(parameter) > 0:
+                    if is_shard and len(parameter) > 0:
                         if not isinstance(value, (Tensor, int, float, type(None))):
                             raise _refuse_state(optimizer, name, key)
                         scalar = value.item() if isinstance(value, Tensor) else value
                         entries.common[f"{prefix}/{key}"] = repr(scalar)
                 # An empty shard cannot overflow, so it may have counted other steps.
-                if head is None or len(parameter) > 0:
+                if not is_shard or len(parameter) > 0:
                     entries.objects[prefix] = {
                         "kind": type(optimizer).__name__,
                         "group": place,
@@ -125,7 +135,11 @@ class Restoration:
         objects: dict[str, Any],
     ) -> None:
         self._layouts, self._objects = layouts, objects
-        self._heads = heads_by_shard(model)
+        # Version 0.2.0 left activation checkpointing's part in the names of an optimizer's entries.
+        self._saved_names = {
+            name.replace(f"{_WRAPPED[1]}.", ""): name for name in layouts | objects
+        }
+        mark_heads(model)
         self._steps: list[Callable[[], object]] = []
         self.tensors: dict[str, Tensor] = {}  # for the caller to fill
         self.used: set[str] = set()
@@ -139,24 +153,25 @@ class Restoration:
             step()
 
     def _saved(self, entries: dict[str, Any], name: str) -> Any:
+        name = self._saved_names.get(name, name)
         if name not in entries:
             raise ValueError(f"the checkpoint has no {name}")
         self.used.add(name)
         return entries[name]
 
-    def _stage(self, name: str, like: Tensor) -> Tensor:
+    def _stage(self, name: str, like: Tensor, shard: Tensor | None = None) -> Tensor:
         """Room for this rank's part of a saved tensor, in the layout of `like`."""
         layout = self._saved(self._layouts, name)
         device = None if is_dtensor(like) else "cpu"
         room = torch.empty_like(like, dtype=layout.dtype, device=device)
-        whole = as_dtensor(self._heads[like], room) if like in self._heads else room
+        whole = _whole(like if shard is None else shard, room)
         if whole.shape != layout.shape:
             raise ValueError(
                 f"expected {name} of shape {list(whole.shape)}, but the checkpoint has "
                 f"{list(layout.shape)}"
             )
-        self.tensors[name] = whole
-        return room
+        self.tensors[self._saved_names[name]] = whole
+        return whole
 
     def _plan_model(self, model: nn.Module) -> None:
         state = model.state_dict(keep_vars=True)
@@ -167,13 +182,19 @@ class Restoration:
                 state[key] = self._saved(self._objects, name)
             elif value.is_meta:
                 raise ValueError(f"{name} is on the meta device. Call model.to_empty() first")
-            elif value in self._heads:
-                self._steps.append(functools.partial(value.copy_, self._stage(name, value)))
+            elif mark := mark_of(
+                value
+            ):  # a traced or loaded head's load_state_dict is the stock one
+                whole: Any = self._stage(name, value)
+                part = whole if is_dtensor(value) else whole.to_local()
+                self._steps.append(functools.partial(value.copy_, part))
+                self._steps.append(functools.partial(mark.note_loaded, None))
             else:
                 state[key] = self._stage(name, value)
 
     def _plan_optimizer(self, label: str, optimizer: Optimizer, names: list[list[str]]) -> None:
-        _check_kind(optimizer, self._heads)
+        _check_kind(optimizer)
+        watch(optimizer)
         kind = type(optimizer).__name__
         states: dict[int, Any] = {}
         groups = []
@@ -195,11 +216,19 @@ class Restoration:
                 state = dict(record["others"])
                 for key in record["arrays"]:
                     entry = f"{label}/{name}/{key}"
-                    layout = self._saved(self._layouts, entry)
-                    fits = layout.shape == self._layouts[f"model/{name}"].shape
-                    if parameter in self._heads and not fits:
+                    layout, whole = (
+                        self._saved(self._layouts, entry),
+                        self._layouts[f"model/{name}"],
+                    )
+                    if layout.shape == whole.shape:
+                        state[key] = self._stage(entry, parameter)
+                    elif mark_of(parameter) is None:
+                        state[key] = self._stage(entry, layout)
+                    elif is_per_class(whole, layout) and not is_dtensor(parameter):
+                        rows = layout.new_empty(len(parameter), *layout.shape[1:])
+                        state[key] = self._stage(entry, rows, parameter)
+                    else:
                         raise _refuse_state(optimizer, name, key)
-                    state[key] = self._stage(entry, parameter if fits else layout)
                 if state:
                     states[number] = state
                 number += 1

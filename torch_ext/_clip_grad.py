@@ -1,35 +1,22 @@
-"""Gradient clipping for models that hold shards."""
+"""Gradient clipping for models that hold shards, or DTensors on any meshes."""
 
-from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_ext._shards import Head, sharded_heads
-
-
-def _heads_and_parameters(model: nn.Module) -> tuple[list[Head], dict[int, Tensor]]:
-    """The sharded heads, and all parameters by their ids.
-
-    One walk finds both. With small layers, `model.parameters()` takes as long as the arithmetic.
-    """
-    heads: dict[Head, None] = {}
-    parameters: dict[int, Tensor] = {}
-    for module in model.modules():
-        if "shard" in module._buffers:
-            heads.update(dict.fromkeys(sharded_heads(module)))
-        for parameter in module._parameters.values():
-            if parameter is not None:
-                parameters[id(parameter)] = parameter
-    return list(heads), parameters
+from torch_ext._dtensors import is_dtensor, to_whole
+from torch_ext._shards.gradient import norm_over_ranks
+from torch_ext._shards.mark import mark_of
+from torch_ext._shards.marking import mark_heads
 
 
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """As `nn.utils.clip_grad_norm_` in one process that holds all shards. Returns the norm.
 
-    All ranks call it together. Parameters outside the heads count once, so their gradients must be
-    the same on all ranks, as they are after DDP.
+    All ranks call it together. Plain parameters outside the heads count once, so their gradients
+    must be the same on all ranks, as they are after DDP.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -39,21 +26,24 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     if not norm_type > 0:
         raise ValueError(f"clip_grad_norm_: expected a positive norm_type, but got {norm_type}")
 
-    def norm_of(parameters: Iterable[Tensor]) -> Tensor:
-        grads = [grad for p in parameters if (grad := p.grad) is not None and grad.numel() > 0]
-        return nn.utils.get_total_norm(grads, norm_type)
-
-    heads, parameters = _heads_and_parameters(model)
-    owners = {id(shard): head for head in heads for shard in head.parameters()}
-    total = norm_of(parameter for key, parameter in parameters.items() if key not in owners)
-    for head in heads:
-        own = norm_of(parameters[key] for key, owner in owners.items() if owner is head)
-        own = own.to(head.weight.device, torch.promote_types(head.weight.dtype, torch.float32))
-        norms = torch.ops.torch_ext.all_gather(own.view(1), head.group_name)
-        total = torch.linalg.vector_norm(torch.cat([norms, total.to(own.device)[None]]), norm_type)
+    mark_heads(model)
+    norms = []
+    # DTensors share a call only with others of their mesh.
+    by_mesh: dict[Any, list[Any]] = {}
+    for parameter in model.parameters():
+        if (mark := mark_of(parameter)) and not is_dtensor(parameter):
+            grad = parameter.new_empty(0) if parameter.grad is None else parameter.grad
+            norms.append(norm_over_ranks(grad.as_subclass(Tensor), mark, norm_type, None))
+        if parameter.grad is not None and parameter.numel() > 0:
+            by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    for mesh, parameters in by_mesh.items():
+        if grads := [each.grad for each in parameters if mesh is not None or not mark_of(each)]:
+            norms.append(to_whole(nn.utils.get_total_norm(grads, norm_type)))
+    total = nn.utils.get_total_norm(norms, norm_type) if len(norms) != 1 else norms[0]
 
     # Where a look at the norm costs no wait, it often saves a pass that multiplies by one.
-    may_look = type(total) is Tensor and total.is_cpu and not torch.compiler.is_compiling()
+    may_look = total.is_cpu and not torch.compiler.is_compiling()
     if not (may_look and total.item() + 1e-6 < max_norm):
-        nn.utils.clip_grads_with_norm_(parameters.values(), max_norm, total)
+        for parameters in by_mesh.values():
+            nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
     return total

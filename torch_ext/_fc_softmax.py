@@ -1,10 +1,13 @@
 """A fully connected layer and softmax cross-entropy as one op."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_scripting
 
+from torch_ext._dtensors import is_dtensor
 from torch_ext._library import direct_call
 
 _fc_softmax_loss = direct_call("fc_softmax_loss")
@@ -30,7 +33,7 @@ def fc_softmax_loss(
 
     Args:
         input: `[..., D]`.
-        weight: `[C, D]`, as in `nn.Linear`.
+        weight: `[C, D]`, as in `nn.Linear`. A DTensor that is split by class stays so.
         target: `[...]`, class ids of any integer dtype.
         bias: `[C]`.
         class_weight: `[C]`, `F.cross_entropy`'s `weight`.
@@ -45,10 +48,8 @@ def fc_softmax_loss(
         workspace_mib: Cap on the memory that grows with rows x classes. Less is only slower.
 
     Returns:
-        The loss in float32, or in float64 for float64 inputs.
+        The loss in float32, or in float64 for float64 inputs. It is a DTensor if `input` is one.
     """
-    if not is_scripting():
-        refuse_dtensors("fc_softmax_loss", input, weight, target, bias)
     arguments = (
         input,
         weight,
@@ -65,18 +66,26 @@ def fc_softmax_loss(
         cos_margin,
         float(workspace_mib),
     )
+    if not is_scripting():
+        refuse_learned("fc_softmax_loss", cosine_scale, arc_margin, cos_margin, softcap)
+        if any(map(is_dtensor, arguments[:5])):
+            return _loss_of_dtensors(arguments)
     if is_scripting() or is_dynamo_compiling():
         return torch.ops.torch_ext.fc_softmax_loss(*arguments)
     else:
         return _fc_softmax_loss(*arguments)
 
 
-def refuse_dtensors(
-    op: str, input: Tensor, weight: Tensor, target: Tensor | None, bias: Tensor | None
-) -> None:
-    for name, tensor in ("input", input), ("weight", weight), ("target", target), ("bias", bias):
-        if hasattr(tensor, "device_mesh"):
+def _loss_of_dtensors(arguments: tuple[Any, ...]) -> Tensor:
+    from torch_ext import _dtensor_calls
+
+    return _dtensor_calls.fc_softmax_loss(*arguments)
+
+
+def refuse_learned(op: str, *options: object) -> None:
+    for option in options:
+        if isinstance(option, Tensor) and option.requires_grad:
             raise TypeError(
-                f"{op}: expected {name} to be a plain tensor, but got a DTensor. "
-                "te.DistributedFCSoftmax shards the classes by itself."
+                f"{op}: expected numbers for cosine_scale, the margins and the other options, but "
+                "got a tensor that requires a gradient. It would get none: pass float(value)"
             )

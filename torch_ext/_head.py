@@ -1,10 +1,10 @@
 """The FC-softmax as a module whose classes are spread over ranks."""
 
-import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._jit_internal import FunctionModifiers
 from torch.compiler import is_dynamo_compiling
@@ -12,10 +12,15 @@ from torch.jit import is_scripting
 
 from torch_ext import _groups, _head_queries
 from torch_ext._agreement import Layout
-from torch_ext._fc_softmax import refuse_dtensors
+from torch_ext._dtensors import is_dtensor, splits_of, to_whole
+from torch_ext._fc_softmax import refuse_learned
+from torch_ext._head_layer import ShardedLayer
 from torch_ext._library import direct_call
 from torch_ext._ordering import keep_in_order
-from torch_ext._shards import as_dtensor, is_dtensor, own_part
+from torch_ext._shards.wrappers import refuse_join
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 Result = TypeVar("Result")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -49,12 +54,7 @@ def _traceable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return function
 
 
-class _BlankLinear(nn.Linear):
-    def reset_parameters(self) -> None:
-        """Even on the meta device, this takes longer than copying a small layer."""
-
-
-class DistributedFCSoftmax(nn.Module):
+class DistributedFCSoftmax(ShardedLayer):
     """A classifier and its loss, of which each rank of a group holds a range of classes.
 
     Every rank of the group makes each call, and backward, together. Class ids are global. A
@@ -64,8 +64,9 @@ class DistributedFCSoftmax(nn.Module):
         in_features: The width of a row.
         num_classes: The number of classes over all ranks.
         bias: By default there is one, unless `cosine_scale` is set.
-        group: None for all ranks, a ProcessGroup, or a list of global ranks in shard order.
-            Without torch.distributed, this process holds all classes.
+        group: None for all ranks, a ProcessGroup, a list of global ranks in shard order, or a 1-D
+            DeviceMesh, which makes the parameters DTensors. Without torch.distributed, this
+            process holds all classes.
         replicated_input: Every rank passes the same rows, as in tensor parallelism.
         sample_rate: In training mode, the share of its classes that each rank uses (Partial FC).
             The batch's own classes are always among them.
@@ -78,6 +79,7 @@ class DistributedFCSoftmax(nn.Module):
     """
 
     shard: Tensor
+    class_weight: Tensor | None
     softcap: float | None
     cosine_scale: float | None
     max_rows: int | None
@@ -87,7 +89,7 @@ class DistributedFCSoftmax(nn.Module):
         in_features: int,
         num_classes: int,
         bias: bool | None = None,
-        group: _groups.GroupLike = None,
+        group: "_groups.GroupLike | DeviceMesh" = None,
         replicated_input: bool = False,
         sample_rate: float = 1.0,
         max_rows: int | None = None,
@@ -105,7 +107,6 @@ class DistributedFCSoftmax(nn.Module):
         cos_margin: float = 0.0,
         workspace_mib: int = 2048,
     ) -> None:
-        super().__init__()
         bound = 1 if max_rows is None else max_rows
         for name, size in (
             ("in_features", in_features),
@@ -116,11 +117,20 @@ class DistributedFCSoftmax(nn.Module):
                 raise ValueError(
                     f"DistributedFCSoftmax: expected a positive {name}, but got {size}"
                 )
-        self.in_features = in_features
-        self.num_classes = num_classes
-        self.replicated_input = replicated_input
+        numbers = label_smoothing, z_loss, softcap, cosine_scale, arc_margin, cos_margin
+        refuse_learned("DistributedFCSoftmax", *numbers)
+        super().__init__(
+            in_features,
+            num_classes,
+            cosine_scale is None if bias is None else bias,
+            group,
+            replicated_input,
+            max_rows,
+            class_weight,
+            device,
+            dtype,
+        )
         self.sample_rate = float(sample_rate)
-        self.max_rows = max_rows
         self.reduction = reduction
         self.ignore_index = ignore_index
         self.label_smoothing = float(label_smoothing)
@@ -131,48 +141,7 @@ class DistributedFCSoftmax(nn.Module):
         self.cos_margin = float(cos_margin)
         self.workspace_mib = workspace_mib
         self._verify_replicas = replicated_input
-
-        self.group_name = _groups.group_name(group)
-        self.rank, self.group_size = 0, 1
-        if self.group_name:
-            members = _groups.process_group(self.group_name)
-            self.rank, self.group_size = members.rank(), members.size()
-        self.shard_size = math.ceil(num_classes / self.group_size)
-        self.class_start = min(self.rank * self.shard_size, num_classes)
-        self.class_end = min(self.class_start + self.shard_size, num_classes)
-
-        def parameter(*shape: int) -> nn.Parameter:
-            classes = self.class_end - self.class_start
-            return nn.Parameter(torch.empty(classes, *shape, device=device, dtype=dtype))
-
-        self.weight = parameter(in_features)
-        has_bias = cosine_scale is None if bias is None else bias
-        self.bias: nn.Parameter | None
-        self.register_parameter("bias", parameter() if has_bias else None)
-        self.class_weight: Tensor | None
-        # No state dict holds them, so on the meta device they wait here for real parameters.
-        self._waiting_class_weight = class_weight if self.weight.is_meta else None
-        if class_weight is not None:
-            class_weight = class_weight.detach().to(self.weight.device)
-        self.register_buffer("class_weight", class_weight, persistent=False)
-        # Whatever overwrites the shard with another rank's overwrites this too, and the op notices.
-        record = torch.empty(3, dtype=torch.int64, device=device)
-        self.register_buffer("shard", record, persistent=False)
-        self.reset_parameters()
         self._check_options()
-
-    def reset_parameters(self) -> None:
-        """Draws the shard as `nn.Linear` would, from a random stream of its own."""
-        if self.weight.is_meta:
-            return
-        generator = None
-        if self.group_size > 1:
-            seed = int(torch.randint(2**31, (), device="cpu")) + self.rank
-            generator = torch.Generator(self.weight.device).manual_seed(seed)
-        bound = 1 / math.sqrt(self.in_features)
-        for parameter in self.parameters():
-            nn.init.uniform_(parameter, -bound, bound, generator=generator)
-        self._fill_buffers()
 
     def forward(self, input: Tensor, target: Tensor, reduction: str | None = None) -> Tensor:
         """The loss. "mean" and "sum" cover all ranks' rows, and "none" gives this rank's."""
@@ -184,42 +153,42 @@ class DistributedFCSoftmax(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The loss, and whether each row's target, without margin, beats all other classes."""
         if not is_scripting():
-            return self._run(self._loss, input, target, reduction)
+            return self._run(self._loss, input, 1, target, reduction)
         else:
-            return self._loss(input, target, reduction)
+            return self._loss(self._layout(), input, target, reduction)
 
     @_scripted_too
     def topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The log-probabilities and ids of each row's `k` best classes: no margin, no gradient."""
         if not is_scripting():
-            return self._run(self._topk, input, k)
+            return self._run(self._topk, input, 1, k)
         else:
-            return self._topk(input, k)
+            return self._topk(self._layout(), input, k)
 
     @_scripted_too
     def logits(self, input: Tensor) -> Tensor:
         """The scores of all classes for this rank's rows: no margin, no gradient."""
         if not is_scripting():
-            return self._run(self._logits, input)
+            return self._run(self._logits, input, 1)
         else:
-            return self._logits(input)
+            return self._logits(self._layout(), input)
 
     @_scripted_too
     def embed(self, ids: Tensor) -> Tensor:
         """The vectors of the classes `ids`, as `F.embedding` of the whole weight would give."""
         if not is_scripting():
-            return self._run(self._embed, ids)
+            return self._run(self._embed, ids, 0)
         else:
-            return self._embed(ids)
+            return self._embed(self._layout(), ids)
 
     def to_linear(self) -> nn.Linear:
         """The whole layer, gathered on every rank. Its vectors are not normalised."""
-        has_bias = self.bias is not None
-        linear: nn.Linear = _BlankLinear(self.in_features, self.num_classes, has_bias, "meta")
-        linear.__class__ = nn.Linear
-        for name, shard in self.named_parameters():
-            whole = _head_queries.whole(shard, self.shard, self._layout())
-            setattr(linear, name, nn.Parameter(whole))
+        with torch.no_grad():
+            weight, bias = _head_queries.whole_layer(*self._layer(), self.shard, self._layout())
+        linear = nn.Linear(self.in_features, self.num_classes, bias is not None, "meta")
+        linear.weight = nn.Parameter(weight)
+        if bias is not None:
+            linear.bias = nn.Parameter(bias)
         return linear
 
     def extra_repr(self) -> str:
@@ -228,64 +197,73 @@ class DistributedFCSoftmax(nn.Module):
             f"bias={self.bias is not None}, classes=[{self.class_start}, {self.class_end})"
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "bias") and is_dtensor(value) and self.group_size > 1:
-            raise TypeError(
-                f"DistributedFCSoftmax: {name} is a shard already, and cannot become a DTensor. "
-                "With fully_shard, pass ignored_params=set(head.parameters())"
-            )
-        super().__setattr__(name, value)
-
-    def _fill_buffers(self) -> None:
-        if self._waiting_class_weight is not None and not self.weight.is_meta:
-            self.class_weight = self._waiting_class_weight.detach().to(self.weight.device)
-            self._waiting_class_weight = None
-        record = self.weight.new_tensor(
-            [self.class_start, self.class_end, self.num_classes], dtype=torch.int64
-        )
-        if self.shard.device == record.device:
-            self.shard.copy_(record)  # a captured CUDA graph knows this address
-        else:
-            self.shard = record
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.group_size > 1 and not keep_vars:
-            for name, shard in self.named_parameters(recurse=False):
-                destination[prefix + name] = as_dtensor(self, shard)
-
-    def _load_from_state_dict(  # type: ignore[override]
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
-        parts = {}
-        for name, shard in self.named_parameters(recurse=False):
-            if isinstance(value := state_dict.get(prefix + name), Tensor):
-                try:
-                    part = own_part(self, shard, value)
-                except ValueError as error:
-                    errors: list[str] = rest[-1]
-                    errors.append(f"{prefix}{name}: {error}")
-                    return
-                # Assigning a slice would keep the whole layer alive.
-                assigns = metadata.get("assign_to_params_buffers") and self.group_size > 1
-                parts[prefix + name] = part.clone() if assigns else part
-        super()._load_from_state_dict(state_dict | parts, prefix, metadata, *rest)
-        if prefix + "weight" in parts:
-            self._fill_buffers()  # those of a head from the meta device are still blank
-
-    def _run(self, method: Callable[..., Result], *args: Any) -> Result:
+    def _run(
+        self, method: Callable[..., Result], input: Tensor, feature_dims: int, *args: Any
+    ) -> Result:
+        self._check_surroundings()
+        if is_dtensor(input):
+            return self._run_on_dtensor(method, input, input.dim() - feature_dims, args)
+        if args and is_dtensor(args[0]):
+            raise TypeError("DistributedFCSoftmax: expected a plain target with a plain input")
         if self.group_size == 1 or self.max_rows is not None:
-            return method(*args)
+            return method(self._layout(), input, *args)
         if torch.compiler.is_exporting():
             raise RuntimeError("DistributedFCSoftmax: on several ranks, export needs max_rows")
-        return _break_graph_for_want_of_max_rows(method, *args)
+        return _break_graph_for_want_of_max_rows(method, self._layout(), input, *args)
 
-    def _layer(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias, whose look-up is a good part of a small call."""
+    def _run_on_dtensor(self, method: Any, input: Any, row_dims: int, args: Any) -> Any:
+        if not self._on_mesh:
+            raise TypeError(
+                "DistributedFCSoftmax: got a DTensor, but the head is on no mesh. Make it with "
+                "group=mesh"
+            )
+        from torch_ext import _dtensor_calls
+
+        return _dtensor_calls.call_head(method, self._layout(), input, row_dims, args)
+
+    def _check_surroundings(self) -> None:
+        if self.group_size > 1 and not torch.compiler.is_compiling():
+            refuse_join()
+        is_lone_copy = self._is_early and not self._is_averaged and dist.is_initialized()
+        trains = is_lone_copy and torch.is_grad_enabled() and self.weight.requires_grad
+        if trains and self.training and dist.get_world_size() > 1:
+            raise RuntimeError(
+                "DistributedFCSoftmax: this head was made before init_process_group or "
+                "Accelerator(), so every rank would train a whole copy of its own. Make it "
+                "afterwards, or use torch_ext.accelerate.prepare or torch_ext.lightning."
+                "ShardedHeadStrategy, which shard it. For a copy on each rank, pass group=[rank]"
+            )
+
+    def _layer(self) -> tuple[Tensor, Tensor | None]:
+        """This rank's weight and bias, as plain tensors."""
         weight, bias = self.weight, self.bias
-        if not is_scripting():
-            refuse_dtensors("DistributedFCSoftmax", input, weight, None, bias)
+        if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+            if is_dtensor(weight):
+                return self._local(weight), None if bias is None else self._local(bias)
         return weight, bias
+
+    def _local(self, shard: Any) -> Tensor:
+        if shard.device_mesh.ndim == self._on_mesh or not splits_of(shard):
+            return shard.to_local()
+        # fully_shard has split it further, and gathers it only around forward.
+        if torch.is_grad_enabled() and shard.requires_grad:
+            raise RuntimeError(
+                "DistributedFCSoftmax: under fully_shard, only forward can give the head a "
+                "gradient. Make this call inside a wrapped module's forward, or under no_grad, or "
+                'first call register_fsdp_forward_method(head, "loss_and_correct") or the like'
+            )
+        return to_whole(shard)[self.class_start : self.class_end]
+
+    def _class_weight_for(self, weight: Tensor) -> Tensor | None:
+        class_weight = self.class_weight
+        if class_weight is None or class_weight.device == weight.device:
+            return class_weight
+        if class_weight.is_meta:
+            raise RuntimeError(
+                "DistributedFCSoftmax: class_weight was made on the meta device, and no state "
+                'dict holds its values. Make it with device="cpu", or assign head.class_weight'
+            )
+        return class_weight.to(weight.device)
 
     def _is_first_call(self) -> bool:
         if not self._verify_replicas:
@@ -301,14 +279,16 @@ class DistributedFCSoftmax(nn.Module):
             return True
         return self.weight.is_cuda and torch.cuda.is_current_stream_capturing()
 
-    def _loss(self, input: Tensor, target: Tensor, reduction: str | None) -> tuple[Tensor, Tensor]:
-        weight, bias = self._layer(input)
+    def _loss(
+        self, layout: Layout, input: Tensor, target: Tensor, reduction: str | None
+    ) -> tuple[Tensor, Tensor]:
+        weight, bias = self._layer()
         arguments = (
             input,
             weight,
             target,
             bias,
-            self.class_weight,
+            self._class_weight_for(weight),
             self.reduction if reduction is None else reduction,
             self.ignore_index,
             self.label_smoothing,
@@ -321,9 +301,9 @@ class DistributedFCSoftmax(nn.Module):
             self.shard,
             self.num_classes,
             self.group_name,
-            self.replicated_input,
+            layout.replicated_input,
             self._is_first_call(),
-            self.max_rows,
+            layout.max_rows,
             self.sample_rate if self.training else 1.0,
         )
         if is_scripting() or is_dynamo_compiling():
@@ -331,8 +311,8 @@ class DistributedFCSoftmax(nn.Module):
         else:
             return _sharded_loss(*arguments)
 
-    def _topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        weight, bias = self._layer(input)
+    def _topk(self, layout: Layout, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        weight, bias = self._layer()
         arguments = (
             input,
             weight,
@@ -344,41 +324,30 @@ class DistributedFCSoftmax(nn.Module):
             self.shard,
             self.num_classes,
             self.group_name,
-            self.replicated_input,
+            layout.replicated_input,
             self._is_first_call(),
-            self.max_rows,
+            layout.max_rows,
         )
         if is_scripting() or is_dynamo_compiling():
             return torch.ops.torch_ext.sharded_fc_topk(*arguments)
         else:
             return _sharded_topk(*arguments)
 
-    def _layout(self) -> Layout:
-        return Layout(
-            self.group_name,
-            self.rank,
-            self.group_size,
-            self.num_classes,
-            self.shard_size,
-            self.replicated_input,
-            self.max_rows,
-        )
-
-    def _logits(self, input: Tensor) -> Tensor:
-        weight, bias = self._layer(input)
+    def _logits(self, layout: Layout, input: Tensor) -> Tensor:
+        weight, bias = self._layer()
         layer = weight, bias, self.softcap, self.cosine_scale, self.shard
         verify = self._is_first_call()
         if not is_scripting():
-            return _traceable(_head_queries.logits)(input, *layer, self._layout(), verify)
+            return _traceable(_head_queries.logits)(input, *layer, layout, verify)
         else:
-            return _head_queries.logits(input, *layer, self._layout(), verify)
+            return _head_queries.logits(input, *layer, layout, verify)
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        weight = self._layer(ids)[0]
+    def _embed(self, layout: Layout, ids: Tensor) -> Tensor:
+        weight = self._layer()[0]
         if not is_scripting():
-            return _traceable(_head_queries.embed)(ids, weight, self.shard, self._layout())
+            return _traceable(_head_queries.embed)(ids, weight, self.shard, layout)
         else:
-            return _head_queries.embed(ids, weight, self.shard, self._layout())
+            return _head_queries.embed(ids, weight, self.shard, layout)
 
     def _check_options(self) -> None:
         """Lets the op judge the options now, on an empty batch of a one-class layer."""

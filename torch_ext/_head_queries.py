@@ -6,7 +6,15 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.jit import is_scripting
 
-from torch_ext._agreement import Layout, LayoutFields, agree, check_replicas
+from torch_ext._agreement import (
+    Layout,
+    LayoutFields,
+    agree,
+    check_replicas,
+    class_range,
+    shard_size,
+    size_mistake,
+)
 from torch_ext._lookup import check_ids, look_up, look_up_and_check
 
 
@@ -22,9 +30,9 @@ def _first_rows(tensor: Tensor, dim: int, count: int) -> Tensor:
     return tensor.narrow(dim, 0, count)
 
 
-def _device_mistake(name: str, tensor: Tensor, weight: Tensor) -> str:
+def _layer_mistake(name: str, tensor: Tensor, weight: Tensor, layout: Layout) -> str:
     if tensor.device == weight.device:
-        return ""
+        return size_mistake(layout, weight)
     return f"expected {name} on the head's device, {weight.device}, but got {tensor.device}"
 
 
@@ -51,14 +59,14 @@ def logits(
     bias: Tensor | None,
     softcap: float | None,
     cosine_scale: float | None,
-    shard: Tensor,
+    record: Tensor,
     fields: LayoutFields,
     verify_replicas: bool,
 ) -> Tensor:
     layout = Layout(*fields)
     weight, bias = weight.detach(), None if bias is None else bias.detach()
     features, count = weight.size(1), 0
-    mistake = _device_mistake("input", input, weight)
+    mistake = _layer_mistake("input", input, weight, layout)
     if input.dim() == 0 or input.size(-1) != features:
         mistake = f"expected input of shape [..., {features}], but got {list(input.shape)}"
     elif not input.is_floating_point():
@@ -66,7 +74,7 @@ def logits(
     else:
         count = input.numel() // features
     product_bytes = F.linear(weight[:0], weight[:0]).element_size() if layout.ranks > 1 else 0
-    padded = agree("logits", layout, shard, count, 100 + product_bytes, mistake)
+    padded = agree("logits", layout, weight, record, count, product_bytes, mistake)
 
     rows = input.detach()
     if rows.dtype != weight.dtype:
@@ -80,15 +88,16 @@ def logits(
     elif verify_replicas:
         check_replicas("logits", layout, rows, may_wait=True)
     scores = _local_logits(rows, weight, bias, softcap, cosine_scale)
-    if weight.size(0) < layout.shard_size:
-        scores = F.pad(scores, [0, layout.shard_size - weight.size(0)])
+    width = shard_size(layout)
+    if weight.size(0) < width:
+        scores = F.pad(scores, [0, width - weight.size(0)])
     if layout.replicated_input:
         scores = torch.ops.torch_ext.all_gather(scores, layout.group)
     else:
         scores = torch.ops.torch_ext._all_to_all(scores, layout.group)
-    blocks = _first_rows(scores.view(layout.ranks, padded, layout.shard_size), 1, count)
-    widths = [max(layout.classes - r * layout.shard_size, 0) for r in range(layout.ranks)]
-    scores = torch.cat([blocks[r, :, :width] for r, width in enumerate(widths)], 1)
+    blocks = _first_rows(scores.view(layout.ranks, padded, width), 1, count)
+    remaining = [max(layout.classes - r * width, 0) for r in range(layout.ranks)]
+    scores = torch.cat([blocks[r, :, :classes] for r, classes in enumerate(remaining)], 1)
     return scores.view(list(input.shape[:-1]) + [layout.classes])  # noqa: RUF005 (TorchScript)
 
 
@@ -101,15 +110,14 @@ def _local_vectors(ids: Tensor, weight: Tensor, start: int) -> Tensor:
     return look_up((ids - start) * own, weight) * own.unsqueeze(1)
 
 
-def embed(ids: Tensor, weight: Tensor, shard: Tensor, fields: LayoutFields) -> Tensor:
+def embed(ids: Tensor, weight: Tensor, record: Tensor, fields: LayoutFields) -> Tensor:
     layout = Layout(*fields)
-    mistake = _device_mistake("ids", ids, weight)
+    mistake = _layer_mistake("ids", ids, weight, layout)
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         mistake = "expected ids to have an integer dtype, but got another"
     needs_grad = torch.is_grad_enabled() and weight.requires_grad
-    mode = 200 + 2 * weight.element_size() + int(needs_grad)
     count = ids.numel()
-    padded = agree("embed", layout, shard, count, mode, mistake)
+    padded = agree("embed", layout, weight, record, count, int(needs_grad), mistake)
 
     if layout.ranks == 1:
         return look_up_and_check(ids.long(), weight)
@@ -121,7 +129,7 @@ def embed(ids: Tensor, weight: Tensor, shard: Tensor, fields: LayoutFields) -> T
         rows = torch.ops.torch_ext.all_gather(_pad_rows(rows, padded), layout.group)
     check_ids(rows, layout.classes)
 
-    local = _local_vectors(rows, weight, layout.rank * layout.shard_size)
+    local = _local_vectors(rows, weight, class_range(layout)[0])
     fixed = local.detach()
     if layout.replicated_input:
         # Every rank gets the whole gradient, so backward has nothing to exchange.
@@ -135,11 +143,16 @@ def embed(ids: Tensor, weight: Tensor, shard: Tensor, fields: LayoutFields) -> T
     return vectors.view(list(ids.shape) + [weight.size(1)])  # noqa: RUF005 (TorchScript)
 
 
-def whole(parameter: Tensor, shard: Tensor, layout: Layout) -> Tensor:
-    agree("to_linear", layout, shard, 0, 300 + parameter.element_size(), "")
-    own = parameter.detach()
-    if layout.ranks == 1 and not own.is_contiguous():
-        return own.clone()  # as in a deep copy, the layout stays
-    if len(own) < layout.shard_size:
-        own = _pad_rows(own, layout.shard_size)
-    return torch.ops.torch_ext.all_gather(own, layout.group)[: layout.classes]
+def whole_layer(
+    weight: Tensor, bias: Tensor | None, record: Tensor, layout: Layout
+) -> tuple[Tensor, Tensor | None]:
+    """Copies of all ranks' classes."""
+    agree("to_linear", layout, weight, record, 0, int(bias is None), size_mistake(layout, weight))
+
+    def whole(own: Tensor) -> Tensor:
+        if layout.ranks == 1:
+            return own.clone()  # as in a deep copy, the layout stays
+        own = _pad_rows(own, shard_size(layout)) if len(own) < shard_size(layout) else own
+        return torch.ops.torch_ext.all_gather(own, layout.group)[: layout.classes]
+
+    return whole(weight.detach()), None if bias is None else whole(bias.detach())

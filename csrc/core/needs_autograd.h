@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/FuncTorchTLS.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 
@@ -10,6 +11,19 @@ namespace torch_ext {
 inline bool needs_autograd(const at::Tensor& tensor) {
   return (tensor.requires_grad() && c10::GradMode::is_enabled()) ||
          tensor._fw_grad(/*level=*/0).defined();
+}
+
+// torch.func cannot run a C++ autograd function, and its own refusal names no op.
+inline void refuse_torch_func(const char* op) {
+  const auto& transforms = at::functorch::functorchTLSAccessor();
+  if (!transforms) return;
+  try {
+    transforms->checkSupportsCppAutogradFunction();
+  } catch (const c10::Error&) {
+    TORCH_CHECK(false, op,
+                ": torch.func's functorch transforms cannot differentiate this op. Use "
+                "torch.autograd.grad or backward");
+  }
 }
 
 }  // namespace torch_ext

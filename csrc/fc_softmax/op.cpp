@@ -2,6 +2,7 @@
 #include <ATen/ops/rand.h>
 #include <torch/library.h>
 
+#include "core/needs_autograd.h"
 #include "fc_softmax/checks.h"
 #include "fc_softmax/internal_op.h"
 #include "fc_softmax/loss.h"
@@ -51,9 +52,10 @@ Call accept(const char* op, const at::Tensor& input, const at::Tensor& weight,
     options.product_dtype = product_dtype;
     place();
     const int64_t classes = classes_of(group.rank(), group.size(), options.total_classes).size();
-    TORCH_CHECK(weight.sym_size(0) == classes, op, ": expected this rank's weight to have ",
-                classes, " of the ", options.total_classes, " classes, but got ",
-                weight.sym_size(0));
+    TORCH_CHECK(weight.sym_size(0) == classes,
+                "DistributedFCSoftmax: expected this rank's weight to have ", classes, " of the ",
+                options.total_classes, " classes, but got ", weight.sym_size(0),
+                ". head.load_state_dict takes a whole layer, and keeps this rank's part");
     call.input = input.dim() == 2   ? input
                  : input.dim() == 1 ? input.unsqueeze(0)
                                     : input.flatten(0, -2);
@@ -93,6 +95,9 @@ std::tuple<at::Tensor, at::Tensor> loss_and_correct(
     const MaybeTensor& bias, const FCSoftmaxOptions& given, const Placement& placement,
     double sample_rate) {
   constexpr const char* kOp = "fc_softmax_loss";
+  if (needs_autograd(input) || needs_autograd(weight) || (bias && needs_autograd(*bias))) {
+    refuse_torch_func(placement.shard ? "DistributedFCSoftmax (fc_softmax_loss)" : kOp);
+  }
   const Call call = accept(kOp, input, weight, bias, given, placement, [&](Options& options) {
     check_target(kOp, input, target, given.class_weight, options.total_classes);
     TORCH_CHECK(sample_rate > 0 && sample_rate <= 1, kOp,

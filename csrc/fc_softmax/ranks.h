@@ -1,44 +1,11 @@
-// How a head's ranks share its classes, agree on a call, and pass rows around.
+// How a head's ranks pass rows around.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include <string>
-
-#include "collectives/group.h"
-#include "fc_softmax/options.h"
+#include "fc_softmax/agreement.h"
 
 namespace torch_ext::fc_softmax {
-
-struct ClassRange {
-  int64_t begin;
-  int64_t end;
-
-  int64_t size() const { return end - begin; }
-};
-
-ClassRange classes_of(int64_t rank, int64_t ranks, int64_t total_classes);
-
-// What each rank says before any rows move, so that a mistake on one is an error on all.
-struct Declaration {
-  const char* op;
-  Options options;
-  at::Tensor weight;
-  at::Tensor shard;  // the head's record of its classes: first, end and total
-  int64_t rows = 0;
-  std::string mistake;  // what was wrong with this rank's arguments, if anything
-};
-
-struct Agreement {
-  int64_t max_rows;
-  // Some rank needs its input's gradient, or needs none at all while others run backward. They
-  // will wait for that rank, so it must be given a gradient to compute.
-  bool input_grad;
-};
-
-// Raises on every rank unless all declare the same call. With static rows on a GPU that is a
-// device-side assertion on the ranks without a mistake, and the result is this rank's own.
-Agreement agree(const Group& group, const Declaration& declaration);
 
 struct Batch {
   at::Tensor input;    // [rows, features]

@@ -1,0 +1,44 @@
+// How a head's ranks share its classes, and agree on a call before any rows move.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+
+#include "collectives/group.h"
+#include "fc_softmax/options.h"
+
+namespace torch_ext::fc_softmax {
+
+struct ClassRange {
+  int64_t begin;
+  int64_t end;
+
+  int64_t size() const { return end - begin; }
+};
+
+ClassRange classes_of(int64_t rank, int64_t ranks, int64_t total_classes);
+
+// What each rank says, so that a mistake on one is an error on all.
+struct Declaration {
+  std::string_view op;
+  Options options;
+  at::Tensor weight;
+  at::Tensor record;  // see shard_record.h
+  int64_t rows = 0;
+  std::string mistake;  // what was wrong with this rank's arguments, if anything
+  int64_t mode = 0;     // whatever else must be the same on all ranks
+};
+
+struct Agreement {
+  int64_t max_rows;
+  // Some rank needs its input's gradient, or needs none at all while others run backward. They
+  // will wait for that rank, so it must be given a gradient to compute.
+  bool input_grad;
+};
+
+// Raises on every rank unless all declare the same call, and their shards are sound. With static
+// rows on a GPU that is a device-side assertion, and the result is this rank's own.
+Agreement agree(const Group& group, const Declaration& declaration);
+
+}  // namespace torch_ext::fc_softmax

@@ -1,0 +1,194 @@
+"""torch_ext.accelerate.prepare and the Transformers Trainer, with the real packages."""
+
+from datetime import timedelta
+
+import safetensors.torch
+import torch
+from torch.optim.swa_utils import AveragedModel
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+import torch_ext as te
+from tests.jobs import (
+    CLASSES,
+    FEATURES,
+    MAX_NORM,
+    ROWS,
+    Classifier,
+    adamw,
+    assert_same,
+    batch,
+    clip,
+    make_models,
+    one_process_model,
+    refused,
+    train,
+)
+from tests.ranks import run_job
+from torch_ext._shards import meeting
+
+CLOSE = {"rtol": 1e-5, "atol": 1e-5}
+
+
+def rows_of(steps):
+    return [torch.cat(parts) for parts in zip(*map(batch, steps), strict=True)]
+
+
+def train_alone(steps):
+    """Each step takes two batches."""
+    alone = one_process_model()
+    optimizer, average = adamw(alone), AveragedModel(alone)
+    for step in range(steps):
+        optimizer.zero_grad()
+        alone(*rows_of([2 * step, 2 * step + 1])).backward()
+        clip(alone)
+        optimizer.step()
+        average.update_parameters(alone)
+    return alone, optimizer, average
+
+
+def run_steps(rank, size, folder, first, end):
+    from accelerate import Accelerator
+
+    from torch_ext.accelerate import prepare
+
+    if first == 0:  # the head comes before the process group, or after it
+        model, _ = make_models()
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    if first > 0:
+        model, _ = make_models()
+    loader = DataLoader(TensorDataset(*rows_of(range(2 * first, 2 * end))), ROWS // size)
+    model, optimizer, loader = prepare(accelerator, model, adamw(model), loader)
+    assert len(model.module.head.weight) < CLASSES
+    accelerator.register_for_checkpointing(average := AveragedModel(model.module))
+    if first > 0:
+        accelerator.load_state(folder / f"after-{first}")
+    for rows in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(*rows))
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), MAX_NORM)
+            optimizer.step()
+            optimizer.zero_grad()
+        if accelerator.sync_gradients:
+            average.update_parameters(model.module)
+    accelerator.save_state(folder / f"after-{end}")
+    accelerator.save_model(model, folder / "model")
+    alone, alone_optimizer, alone_average = train_alone(end)
+    assert_same(model, alone, optimizer, alone_optimizer, **CLOSE)
+    assert_same(average, alone_average, **CLOSE)
+
+
+def test_stopped_on_two_ranks_and_resumed_on_three(tmp_path):
+    run_job(2, run_steps, tmp_path, 0, 3)
+    run_job(3, run_steps, tmp_path, 3, 6)
+    for name in "after-6", "model":
+        saved = safetensors.torch.load_file(tmp_path / name / "model.safetensors")
+        assert_close(saved, dict(train_alone(6)[0].state_dict()), **CLOSE)
+
+
+def prepare_in_other_ways(rank, size, folder):
+    from accelerate import Accelerator
+
+    from torch_ext.accelerate import prepare
+
+    # The optimizer has state for the whole head, and the head is a model of its own.
+    model, alone = make_models()
+    optimizer, alone_optimizer = adamw(model), adamw(alone)
+    train(model, optimizer, [0], place=(0, 1))
+    accelerator = Accelerator(cpu=True)
+    model.backbone, model.head, optimizer = prepare(
+        accelerator, model.backbone, model.head, optimizer
+    )
+    train(model, optimizer, [1, 2])
+    train(alone, alone_optimizer, range(3))
+    assert_same(model, alone, optimizer, alone_optimizer)
+
+    stock = Accelerator(cpu=True)
+    with refused(r"torch_ext\.accelerate\.prepare"):
+        stock.prepare(make_models()[0])
+    stock.free_memory()
+    te.exclude_from_ddp(model := make_models()[0])
+    stock.prepare(model)
+    if rank == 0:
+        with refused(r"torch_ext\.accelerate\.prepare"):
+            stock.save_state(folder)
+
+
+def test_a_separate_head_and_the_stock_prepare(tmp_path):
+    run_job(2, prepare_in_other_ways, tmp_path)
+
+
+def mix_precision(rank, size):
+    from accelerate import Accelerator
+
+    from torch_ext.accelerate import prepare
+
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    model, alone = make_models()
+    model, optimizer = prepare(accelerator, model, adamw(model))
+    norms = train(model, optimizer, range(3))
+    assert_close(norms, train(alone, adamw(alone), range(3)), rtol=0.02, atol=0)
+    assert_same(model, alone, rtol=0, atol=0.02)
+    assert te.distributed.all_gather(norms[-1]).unique().numel() == 1
+
+
+def test_mixed_precision():
+    run_job(2, mix_precision)
+
+
+def use_transformers(rank, size, folder):
+    import transformers
+
+    class Config(transformers.PretrainedConfig):
+        model_type = "classifier"
+
+    class Model(transformers.PreTrainedModel):
+        config_class = Config
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.body = Classifier(te.DistributedFCSoftmax(FEATURES, CLASSES, **head_options))
+            self.post_init()
+
+        def forward(self, input, labels):
+            return {"loss": self.body(input, labels)}
+
+    class Rows(TensorDataset):
+        def __getitem__(self, index):
+            return dict(zip(["input", "labels"], super().__getitem__(index), strict=True))
+
+    head_options = {"class_weight": torch.full([CLASSES], 2.0)}
+    whole = Model(Config())
+    whole.body.load_state_dict(one_process_model().state_dict())
+    whole.save_pretrained(folder / f"whole-{rank}")
+    loaded = Model.from_pretrained(folder / f"whole-{rank}")
+    assert_close(loaded(*batch(0))["loss"], one_process_model()(*batch(0)))
+
+    arguments = transformers.TrainingArguments(
+        folder,
+        use_cpu=True,
+        per_device_train_batch_size=ROWS // size,
+        gradient_accumulation_steps=2,
+        num_train_epochs=1,
+        max_grad_norm=MAX_NORM,
+        lr_scheduler_type="constant",
+        train_sampling_strategy="sequential",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    model = Model.from_pretrained(folder / f"whole-{rank}")
+    assert model.body.head.group_size == size
+    te.exclude_from_ddp(model)
+    rows, optimizers = Rows(*rows_of(range(6))), (adamw(model), None)
+    transformers.Trainer(model, arguments, train_dataset=rows, optimizers=optimizers).train()
+    assert_same(model, train_alone(3)[0], **CLOSE)
+
+    meeting.PATIENCE = timedelta(milliseconds=200)
+    if rank == 0:
+        with refused(r"te\.full_state_dict"):
+            model.save_pretrained(folder / "half")
+
+
+def test_the_trainer_and_pretrained_models(tmp_path):
+    run_job(2, use_transformers, tmp_path)

@@ -1,0 +1,238 @@
+"""The head's parameters: where they lie, how they start, and how they are saved and loaded."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._jit_internal import FunctionModifiers
+
+from torch_ext import _groups
+from torch_ext._agreement import Layout, class_range, shard_size, size_mistake
+from torch_ext._dtensors import is_dtensor, is_mesh, splits_of
+from torch_ext._fc_softmax import refuse_learned
+from torch_ext._shards.loading import own_part
+from torch_ext._shards.mark import layout_of, make_record, mark_of
+from torch_ext._shards.marking import mark_shards
+from torch_ext._shards.wrappers import early_heads
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+SHARDS = "weight", "bias"
+_NUMBERS = "label_smoothing", "z_loss", "softcap", "cosine_scale", "arc_margin", "cos_margin"
+
+
+def _kept_when_scripted(method: Method) -> Method:
+    """The mark of torch.jit.ignore, by which a scripted module keeps a Python method."""
+    method._torchscript_modifier = FunctionModifiers.IGNORE  # type: ignore[attr-defined]
+    return method
+
+
+class ShardedLayer(nn.Module):
+    """A linear layer of which each rank of a group holds a range of classes.
+
+    `shard` and `class_weight` are no buffers, because tools take those to be theirs to average,
+    broadcast, convert or leave empty.
+    """
+
+    shard: Tensor  # the record that the ranks compare
+    class_weight: Tensor | None
+    max_rows: int | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        bias: bool,
+        group: Any,
+        replicated_input: bool,
+        max_rows: int | None,
+        class_weight: Tensor | None,
+        device: torch.device | str | int | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.num_classes = in_features, num_classes
+        self.replicated_input, self.max_rows = replicated_input, max_rows
+        self.class_weight = None if class_weight is None else class_weight.detach()
+        mesh = group if is_mesh(group) else None
+        if mesh is not None and mesh.ndim != 1:
+            raise ValueError(
+                f'DistributedFCSoftmax: expected a 1-D mesh, such as mesh["tp"], but got {mesh}'
+            )
+        self._on_mesh = mesh is not None
+        self._is_early = group is None and not dist.is_initialized()
+        self._is_averaged = False  # by a wrapper, with other ranks' copies of the same classes
+        self._join(_groups.group_name(group if mesh is None else mesh.get_group()))
+
+        def parameter(*shape: int) -> nn.Parameter:
+            shard = torch.empty(
+                self.class_end - self.class_start, *shape, device=device, dtype=dtype
+            )
+            if mesh is not None:
+                from torch_ext._shards.state import on_mesh
+
+                shard = on_mesh(mesh, num_classes, shard)
+            return nn.Parameter(shard)
+
+        self.weight: nn.Parameter
+        self.bias: nn.Parameter | None
+        self.register_parameter("weight", parameter(in_features))
+        self.register_parameter("bias", parameter() if bias else None)
+        self._follow_parameters()
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the shard as `nn.Linear` would, from a random stream of its own."""
+        if self.weight.is_meta:
+            return
+        place, places = (0, 1) if is_dtensor(self.weight) else (self.rank, self.group_size)
+        for _, index, count in splits_of(self.weight):
+            place, places = place * count + index, places * count
+        generator = None
+        if places > 1:
+            seed = int(torch.randint(2**31, (), device="cpu")) + place
+            generator = torch.Generator(self.weight.device).manual_seed(seed)
+        bound = 1 / math.sqrt(self.in_features)
+        for shard in self.weight, self.bias:
+            if shard is not None:
+                local = getattr(shard, "_local_tensor", shard)
+                nn.init.uniform_(local, -bound, bound, generator=generator)
+
+    def _join(self, group_name: str) -> None:
+        """Takes this rank's place in a group. The parameters are the caller's to fit."""
+        self.group_name, self.rank, self.group_size = group_name, 0, 1
+        if group_name:
+            members = _groups.process_group(group_name)
+            self.rank, self.group_size = members.rank(), members.size()
+        self.shard_size = shard_size(self._layout())
+        self.class_start, self.class_end = class_range(self._layout())
+        self.shard = make_record(self.class_start, self.class_end, self.num_classes)
+
+    def _layout(self) -> Layout:
+        return Layout(
+            self.group_name,
+            self.rank,
+            self.group_size,
+            self.num_classes,
+            self.replicated_input,
+            self.max_rows,
+        )
+
+    def _follow_parameters(self) -> None:
+        """Brings up to date what goes with the parameters, which may be new or have moved."""
+        if self._is_early:
+            early_heads.add(self)
+        weight = self._parameters.get("weight")
+        if weight is None:
+            return
+        if not weight.is_meta:
+            with torch.inference_mode(False):
+                self.shard = self.shard.to(weight.device)
+                if self.class_weight is not None and not self.class_weight.is_meta:
+                    self.class_weight = self.class_weight.to(weight.device)
+        if self.group_size > 1:
+            mark = mark_shards(weight, self._parameters.get("bias"), self.shard, self._layout())
+            mark.averaged |= self._is_averaged
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._follow_parameters()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "shard" in self._buffers:  # as version 0.2.0 pickled it
+            record, self.class_weight = (
+                self._buffers.pop("shard"),
+                self._buffers.pop("class_weight"),
+            )
+            self.shard = nn.functional.pad(record, [0, 3])  # type: ignore[arg-type]
+            self._on_mesh = self._is_early = False
+        self._is_averaged = False
+        self._follow_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _NUMBERS:
+            refuse_learned("DistributedFCSoftmax", value)
+        if name in SHARDS and value is not None:
+            self._check_shard(name, value)
+        super().__setattr__(name, value)
+        if name in SHARDS:
+            # Only fully_shard adds a mesh dimension to the head's own.
+            self._is_averaged |= is_dtensor(value) and value.device_mesh.ndim > self._on_mesh
+            self._follow_parameters()
+
+    def __delattr__(self, name: str) -> None:
+        if name in SHARDS and self.group_size > 1:
+            raise _derived_shard(name)
+        super().__delattr__(name)
+
+    def _check_shard(self, name: str, value: Any) -> None:
+        if is_dtensor(value):
+            if self.group_size > 1 and not self._on_mesh:
+                raise TypeError(
+                    f"DistributedFCSoftmax: {name} is a shard already, and cannot become a "
+                    "DTensor. If fully_shard's ranks are the head's own, pass it "
+                    "ignored_params=set(head.parameters()). If they are others, make the head "
+                    "with group=mesh"
+                )
+        elif self.group_size > 1 and not isinstance(value, nn.Parameter):
+            raise _derived_shard(name)
+        elif self.group_size > 1 or (name == "weight" and value.dim() == 2):  # FSDP1 flattens
+            mistake = size_mistake(self._layout(), value)
+            if mistake:
+                raise ValueError(f"DistributedFCSoftmax: {mistake}")
+
+    @_kept_when_scripted
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
+        if self.group_size > 1 and not keep_vars:
+            from torch_ext._shards.state import state_of
+
+            mark = mark_shards(self.weight, self.bias, self.shard, layout_of(self))
+            for name in SHARDS:
+                if (shard := getattr(self, name)) is not None:
+                    destination[prefix + name] = state_of(mark, shard)
+
+    @_kept_when_scripted
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        parts = {}
+        for name in SHARDS:
+            shard, value = getattr(self, name), state_dict.get(prefix + name)
+            if shard is None or not isinstance(value, Tensor) or value is shard:
+                continue
+            try:
+                part = own_part(layout_of(self), shard, value)
+            except ValueError as error:
+                errors: list[str] = rest[-1]
+                errors.append(f"DistributedFCSoftmax: {prefix}{name}: {error}")
+                return
+            # Assigning a slice would keep the whole layer alive.
+            assigns = metadata.get("assign_to_params_buffers") and self.group_size > 1
+            parts[prefix + name] = part.clone() if assigns else part
+        nn.Module._load_from_state_dict(self, state_dict | parts, prefix, metadata, *rest)
+        if isinstance(self, ShardedLayer):
+            self._follow_parameters()
+        if (
+            prefix + "weight" in parts
+            and (mark := mark_of(self.weight))
+            and not self.weight.is_meta
+        ):
+            came_whole = not splits_of(state_dict[prefix + "weight"])
+            mark.note_loaded(
+                getattr(self.weight, "_local_tensor", self.weight) if came_whole else None
+            )
+
+
+def _derived_shard(name: str) -> TypeError:
+    return TypeError(
+        f"DistributedFCSoftmax: {name} must stay a Parameter of this rank's classes. A "
+        "parametrization, pruning or FSDP1 would treat it as the whole layer. In place of "
+        "weight_norm use cosine_scale, put a low-rank factor into the backbone, and pass FSDP1 "
+        "ignored_modules=[head]"
+    )

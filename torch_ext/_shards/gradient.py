@@ -1,0 +1,283 @@
+"""A shard's gradient, which knows that other ranks hold the rest."""
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _foreach_utils
+
+from torch_ext._agreement import agree, shard_size
+from torch_ext._dtensors import is_dtensor, to_whole
+from torch_ext._shards.mark import Mark, mark_of
+
+_HOOK_DICTS = "_backward_hooks", "_post_accumulate_grad_hooks"
+_REFUSED_COLLECTIVES = {"all_reduce", "all_reduce_coalesced", "broadcast", "reduce"}
+_RESHAPES = {"flatten", "ravel", "reshape", "squeeze", "t", "unsqueeze", "view"}
+_SLICES = {"__getitem__", "narrow"}
+_JOINS = {"cat", "concat", "flatten_dense_tensors"}
+_PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}
+_QUOTIENTS = {"div", "div_", "__truediv__", "__itruediv__"}
+_UPDATES = {"add_", "sub_", "__iadd__", "__isub__"}
+
+
+@dataclass
+class _History:
+    """What has been done to a gradient's memory since backward."""
+
+    scale: Tensor | float | None = None
+    overwritten: bool = False
+
+
+class ShardGradient(Tensor):
+    """An ordinary tensor, but for three things.
+
+    The norm that PyTorch's clipping takes covers all ranks. A collective that would mix it with
+    other classes' is refused. And it remembers how it was scaled, for the ranks to compare.
+    `grad.norm()` stays local, so that one rank can log it.
+    """
+
+    mark: Mark
+    history: _History
+    is_joined: bool  # with other tensors, as in a bucket
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if not all(issubclass(cls, kind) for kind in types):
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            if torch.compiler.is_compiling():
+                return _call_compiled(func, args, kwargs or {})
+            return _call(func, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.as_subclass(Tensor).clone()
+
+
+_latest_mark: Callable[[], Mark | None] = type(None)
+
+
+def latest_mark() -> Mark | None:
+    """That of the shard which got a gradient last."""
+    return _latest_mark()
+
+
+@functools.cache
+def _introduce_to_pytorch() -> None:
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    # Or clipping would take all of the model's gradients one by one.
+    _foreach_utils._foreach_supported_types.append(ShardGradient)
+    # Or compiled clipping would not ask the subclass, and take the local norm.
+    get_overridable_functions().add(torch._foreach_norm)
+
+
+def watch_gradient(shard: Tensor, mark: Mark) -> None:
+    """Has backward, and torch.autograd.grad, give `shard` a ShardGradient."""
+    _introduce_to_pytorch()
+    trainable = shard.requires_grad
+    shard.requires_grad_()  # it may be thawed later
+    for name in _HOOK_DICTS:
+        # swap_tensors leaves these behind, cut off from autograd. Assigning one connects it.
+        hooks = (getattr(shard, name) or {}).items()
+        if hooks:
+            setattr(shard, name, OrderedDict(item for item in hooks if not _is_ours(item[1])))
+    shard.register_post_accumulate_grad_hook(_after_accumulation)
+    if not is_dtensor(shard):
+        shard.register_hook(_OnGradient(mark))
+    shard.requires_grad_(trainable)
+
+
+@dataclass
+class _OnGradient:
+    mark: Mark
+    __torch_unserializable__ = True  # keeps pickling from warning that the hook is left behind
+
+    def __call__(self, grad: Tensor | None) -> None:
+        if grad is not None and not torch.compiler.is_compiling():
+            _convert(grad, self.mark, _History())
+
+
+def _is_ours(hook: object) -> bool:
+    return hook is _after_accumulation or isinstance(hook, _OnGradient)
+
+
+def _has_users_hooks(shard: Tensor) -> bool:
+    """By such hooks they may average the gradient themselves."""
+    hooks = [hook for name in _HOOK_DICTS for hook in (getattr(shard, name) or {}).values()]
+    return not all(map(_is_ours, hooks))
+
+
+@torch._disable_dynamo
+def _after_accumulation(shard: Tensor) -> None:
+    global _latest_mark
+    if (mark := mark_of(shard)) is None:
+        return
+    _latest_mark = weakref.ref(mark)
+    mark.forget_notes()
+    mark.averaged = mark.averaged or _has_users_hooks(shard)
+    _claim_gradient(shard)
+    if mark.averaged:  # DDP is about to put a view of its bucket in this gradient's place
+        engine = torch.autograd.Variable._execution_engine
+        engine.queue_callback(lambda: _claim_gradient(shard))
+
+
+def _claim_gradient(shard: Tensor) -> None:
+    """Makes a shard's gradient a ShardGradient, if it is a plain tensor."""
+    if shard.grad is not None and (mark := mark_of(shard)):
+        _convert(shard.grad, mark, _History())
+
+
+def _convert(tensor: Any, mark: Mark, history: _History, is_joined: bool = False) -> None:
+    # In place, so that autograd, DDP and the user keep the very tensor that they hold.
+    if type(tensor) is Tensor:
+        tensor.__class__ = ShardGradient
+        tensor.__dict__.update(mark=mark, history=history, is_joined=is_joined)
+
+
+def make_plain(value: Any) -> None:
+    if type(value) is ShardGradient:
+        value.__class__ = Tensor  # type: ignore[assignment]
+        value.__dict__.clear()
+
+
+def note_use(grad: Tensor, mark: Mark) -> None:
+    """Records what the ranks must compare, now that `grad` has moved the weights."""
+    known = isinstance(grad, ShardGradient)
+    history = grad.history if isinstance(grad, ShardGradient) else _History()
+    if history.scale is not None:
+        mark.note_gradient_scale(history.scale)
+    if (history.overwritten or not known) and grad.dim() == 2:
+        mark.note_suspect(grad)
+    history.scale, history.overwritten = None, False
+
+
+def _call_compiled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if func is torch._foreach_norm:
+        return _foreach_norm(*args, **kwargs)
+    if func is torch.linalg.vector_norm:
+        return _vector_norm(*args, **kwargs)
+    return func(*args, **kwargs)
+
+
+def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "")
+    if func is torch._foreach_norm or func is torch.linalg.vector_norm:
+        return _call_compiled(func, args, kwargs)
+    if isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)) or not args:
+        return func(*args, **kwargs)
+    if name.startswith("_foreach_"):
+        return _call_foreach(func, name.removeprefix("_foreach_"), args, kwargs)
+    listed = args[0] if isinstance(args[0], (list, tuple)) else args
+    source = next((each for each in listed if isinstance(each, ShardGradient)), None)
+    if source is None:
+        return func(*args, **kwargs)
+    if name in _REFUSED_COLLECTIVES:
+        _check_collective(name, source.mark, kwargs.get("group"))
+
+    result = func(*args, **kwargs)
+    if type(result) is Tensor and result is not args[0] and "out" not in kwargs:
+        _pass_on(name, source, result)
+    if name in _UPDATES and source is not args[0]:
+        note_use(source, source.mark)  # an update by hand
+    elif name == "copy_" or (name == "__set__" and isinstance(args[1], Tensor)):
+        source.history.overwritten |= source is args[0]
+    elif isinstance(result, ShardGradient) and len(args) == 2:
+        _note_scaling(name, result, args[1] if source is args[0] else args[0])
+    return result
+
+
+def _pass_on(name: str, source: ShardGradient, result: Tensor) -> None:
+    """What holds the same elements, or a function of each, is a shard's gradient too."""
+    is_joined = name in _JOINS
+    if is_joined or name in _RESHAPES or (result.shape == source.shape and name not in _SLICES):
+        is_alias = torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
+        history = source.history if is_alias else copy.copy(source.history)
+        _convert(result, source.mark, history, is_joined or source.is_joined)
+
+
+def _note_scaling(name: str, grad: ShardGradient, factor: Any) -> None:
+    is_scalar = (
+        factor.dim() == 0 if isinstance(factor, Tensor) else isinstance(factor, (int, float))
+    )
+    if is_scalar and (name in _PRODUCTS or name in _QUOTIENTS):
+        scale = 1.0 if grad.history.scale is None else grad.history.scale
+        with contextlib.suppress(ZeroDivisionError):
+            grad.history.scale = scale * factor if name in _PRODUCTS else scale / factor
+
+
+def _call_foreach(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensors = args[0] if isinstance(args[0], (list, tuple)) else []
+    if name in ("mul_", "clamp_min_", "clamp_max_") and any(map(is_dtensor, tensors)):
+        # Clipping beside an FSDP2 backbone, whose DTensors refuse to share a call.
+        result = None
+        for tensor in tensors:
+            func([tensor], *args[1:], **kwargs)
+    else:
+        result = func(*args, **kwargs)
+    for place, tensor in enumerate(tensors):
+        if isinstance(tensor, ShardGradient) and name.endswith("_") and len(args) > 1:
+            tensor.history.overwritten |= name == "copy_"
+            listed = isinstance(args[1], (list, tuple))
+            _note_scaling(name, tensor, args[1][place] if listed else args[1])
+    return result
+
+
+def _check_collective(name: str, mark: Mark, group: Any) -> None:
+    if mark.overlaps(group):
+        raise RuntimeError(
+            f"DistributedFCSoftmax: {name} would mix the gradients of different classes. A "
+            "shard's gradient is final: leave head.weight and head.bias out of the averaging"
+        )
+    mark.averaged = True
+
+
+def _vector_norm(
+    x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, **options: Any
+) -> Tensor:
+    if dim is not None or options.get("out") is not None or not _covers_shard(x):
+        return torch.linalg.vector_norm(x, ord, dim, keepdim, **options)
+    (norm,) = _foreach_norm([x], ord, options.get("dtype"))
+    return norm.view([1] * x.dim()) if keepdim else norm
+
+
+def _covers_shard(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardGradient) and not tensor.is_joined
+
+
+def _foreach_norm(
+    tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None
+) -> tuple[Tensor, ...]:
+    plain = [each for each in tensors if not _covers_shard(each) and not is_dtensor(each)]
+    plain_norms = list(torch._foreach_norm(plain, ord, dtype=dtype)) if plain else []
+    norms = []
+    for tensor in tensors:
+        if _covers_shard(tensor):
+            norms.append(norm_over_ranks(tensor, tensor.mark, ord, dtype))
+        elif is_dtensor(tensor):
+            norms.append(to_whole(torch.linalg.vector_norm(tensor, ord, dtype=dtype)))
+        else:
+            norms.append(plain_norms.pop(0))
+    return tuple(norms)
+
+
+def norm_over_ranks(grad: Tensor, mark: Mark, ord: float, dtype: torch.dtype | None) -> Tensor:
+    """The norm of the whole gradient, of which `grad` is this rank's shard."""
+    layout, dtype = mark.layout, dtype or grad.dtype
+    agree("the gradient's norm", layout, grad.new_empty(0), grad.new_empty(0), 0, 0, "")
+    own = torch.linalg.vector_norm(grad, ord, dtype=dtype) if grad.numel() else grad.new_zeros(())
+    own = own.to(torch.promote_types(dtype, torch.float32))
+    holders = -(-layout.classes // shard_size(layout))
+    norms = torch.ops.torch_ext.all_gather(own, layout.group)[:holders]
+    return (norms.sum() if ord == 0 else torch.linalg.vector_norm(norms, ord)).to(dtype)

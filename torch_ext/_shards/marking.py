@@ -1,0 +1,45 @@
+"""Marks a head's parameters as shards, and puts on them the hooks that follow from it."""
+
+import importlib
+
+import torch
+from torch import Tensor, nn
+
+from torch_ext import _groups
+from torch_ext._agreement import Layout
+from torch_ext._shards import gradient, optimizers, replicas
+from torch_ext._shards.mark import Mark, layout_of, mark_of, sharded_heads
+
+
+def mark_shards(weight: Tensor, bias: Tensor | None, record: Tensor, layout: Layout) -> Mark:
+    """Does nothing twice, so it may be called whenever the parameters could be new ones."""
+    mark = mark_of(weight) or mark_of(bias)
+    if mark is None:
+        # torch.load(weights_only=True) takes a file of shards only after this import.
+        importlib.import_module("torch_ext._shards.state")
+        optimizers.watch_all_optimizers()
+        mark = Mark(layout, record)
+        replicas.announce(mark)
+    mark.layout, mark.record = layout, record
+    for shard in weight, bias:
+        if shard is not None and mark_of(shard) is not mark:
+            shard._shard_mark = mark  # type: ignore[attr-defined]
+            if shard.is_leaf and shard.is_floating_point():
+                gradient.watch_gradient(shard, mark)
+    return mark
+
+
+def mark_heads(model: nn.Module) -> None:
+    """Marks those that came from a TorchScript file too, which have not run yet."""
+    for head in sharded_heads(model):
+        if mark_of(head.weight) is None:
+            mark_shards(head.weight, head.bias, head.shard, layout_of(head))
+
+
+@torch.library.impl("torch_ext::_mark_shards", "CompositeImplicitAutograd")
+def _mark_loaded_shards(
+    weight: Tensor, bias: Tensor | None, record: Tensor, group: str, num_classes: int
+) -> None:
+    members = _groups.process_group(group)
+    layout = Layout(group, members.rank(), members.size(), num_classes, False, None)
+    mark_shards(weight, bias, record, layout)

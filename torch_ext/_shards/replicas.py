@@ -1,0 +1,53 @@
+"""Finds heads of which several groups of ranks hold copies, and that nothing keeps in step."""
+
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from torch_ext._dtensors import is_dtensor
+from torch_ext._shards.mark import Mark
+
+live_wrappers: WeakSet[DistributedDataParallel] = WeakSet()
+_checked: WeakKeyDictionary[Mark, WeakSet[Optimizer]] = WeakKeyDictionary()
+
+
+def _key(mark: Mark, rank: int) -> str:
+    return f"torch_ext/head/{mark.layout.classes}/{mark.layout.ranks}/{rank}"
+
+
+def announce(mark: Mark) -> None:
+    """Tells the ranks outside the head's group that this one has such a head."""
+    if dist.is_initialized() and mark.layout.ranks < dist.get_world_size():
+        dist.distributed_c10d._get_default_store().set(_key(mark, dist.get_rank()), "")
+
+
+def check_averaged(mark: Mark, optimizer: Optimizer) -> None:
+    """Raises if `optimizer` trains a model together with ranks that have their own such head."""
+    if mark.averaged or not dist.is_initialized() or mark.layout.ranks == dist.get_world_size():
+        return
+    checked = _checked.setdefault(mark, WeakSet())
+    if optimizer in checked:
+        return
+    store = dist.distributed_c10d._get_default_store()
+    outsiders = sorted(_partners(optimizer).difference(mark.ranks()))
+    if twins := [rank for rank in outsiders if store.check([_key(mark, rank)])]:
+        raise RuntimeError(
+            f"DistributedFCSoftmax: the ranks {twins} train the same model with a head of their "
+            "own, but nothing averages the heads' gradients. Make the head with group=mesh and "
+            "leave it in fully_shard, or put it into a DDP over the ranks that hold the same "
+            "classes, or spread one head over all ranks"
+        )
+    checked.add(optimizer)
+
+
+def _partners(optimizer: Optimizer) -> set[int]:
+    """The ranks with which DDP or DTensor shares some of the optimizer's parameters."""
+    parameters = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    meshes = {parameter.device_mesh for parameter in parameters if is_dtensor(parameter)}
+    ranks = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
+    for wrapper in live_wrappers:
+        if parameters.intersection(wrapper._module_parameters):
+            ranks.update(dist.get_process_group_ranks(wrapper.process_group))
+    return ranks

@@ -1,0 +1,93 @@
+"""Keeps DistributedDataParallel, and modules that would share a shard, from mixing classes."""
+
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from torch_ext import _groups
+from torch_ext._shards.mark import Head, mark_of, sharded_heads
+from torch_ext._shards.marking import mark_heads
+from torch_ext._shards.replicas import live_wrappers
+
+# Those made before there was a process group, each of which holds all classes.
+early_heads: WeakSet[Head] = WeakSet()
+
+
+def exclude_from_ddp(model: nn.Module) -> None:
+    """Makes a DistributedDataParallel around `model` leave the shards of its heads alone.
+
+    Call it just before wrapping, on the module that will be wrapped. It is not for a DDP over ranks
+    that hold the same shard, which has to average that shard's gradients.
+    """
+    if isinstance(model, DistributedDataParallel):
+        raise TypeError("exclude_from_ddp: expected the model before it is wrapped, but got a DDP")
+    own = {each for head in sharded_heads(model) for each in (head.weight, head.bias, head.shard)}
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    names = {name for name, tensor in named if tensor in own}
+    # In some places DDP writes the root's own tensors with a leading dot.
+    names |= {f".{name}" for name in names if "." not in name}
+    names |= set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(names))
+
+
+def needs_ddp(model: nn.Module) -> bool:
+    """Whether `model` trains anything but shards. If not, DDP refuses it."""
+    return any(each.requires_grad and not mark_of(each) for each in model.parameters())
+
+
+def refuse_join() -> None:
+    for wrapper in live_wrappers:
+        join = wrapper._join_config
+        if join.enable and not join.throw_on_early_termination:
+            raise RuntimeError(
+                "DistributedFCSoftmax: under ddp.join(), a rank that has run out of batches would "
+                "leave the others waiting for its classes. Drop join(), and have that rank go on "
+                "with empty batches until all are done"
+            )
+
+
+def _on_new_submodule(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
+    """Runs as a wrapper takes its module. A DDP has not compared or broadcast anything by then."""
+    if name == "_fsdp_wrapped_module" and model is not None:
+        for head in early_heads.intersection(model.modules()):
+            head._is_averaged = True
+    if name != "module" or model is None or not isinstance(wrapper, DistributedDataParallel):
+        return
+    mark_heads(model)
+    ignored = wrapper.parameters_to_ignore
+    named = model.named_parameters(remove_duplicate=False)
+    synced = dict.fromkeys(parameter for key, parameter in named if key not in ignored)
+    for mark, shard in {mark_of(each): each for each in synced}.items():
+        if mark is None:
+            continue
+        own = torch.tensor([[mark.layout.rank, mark.layout.ranks]], device=shard.device)
+        places = torch.ops.torch_ext.all_gather(own, _groups.group_name(wrapper.process_group))
+        if not places.eq(own).all():
+            raise RuntimeError(
+                "DistributedFCSoftmax: DistributedDataParallel would mix the different shards "
+                f"{places[:, 0].tolist()} of a head. Call te.exclude_from_ddp(model) before "
+                "wrapping the model, or wrap only the backbone. replicate() takes "
+                "ignored_modules=[head]. With Lightning use torch_ext.lightning."
+                "ShardedHeadStrategy, and with Accelerate torch_ext.accelerate.prepare"
+            )
+        mark.averaged = True
+    for head in early_heads:
+        head._is_averaged |= any(parameter in synced for parameter in head.parameters())
+    live_wrappers.add(wrapper)
+
+
+def _on_new_parameter(module: nn.Module, name: str, parameter: Tensor) -> None:
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag, nn.Linear)) and mark_of(parameter):
+        raise TypeError(
+            f"DistributedFCSoftmax: an nn.{type(module).__name__} would take one rank's classes "
+            "for all of them. For tied embeddings, call head.embed(ids)"
+        )
+
+
+nn.modules.module.register_module_module_registration_hook(_on_new_submodule)
+nn.modules.module.register_module_parameter_registration_hook(_on_new_parameter)
