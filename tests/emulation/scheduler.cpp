@@ -25,10 +25,16 @@ constexpr size_t kStackBytes = size_t{256} << 10;
 
 // A stack, on which CUDA threads run one after another until one of them has to wait.
 struct Coroutine {
-  ucontext_t context;
   const void* stack;
   size_t stack_bytes;
+  bool started;
+  void* registers[5];  // for __builtin_setjmp
 };
+
+// GCC wants this outside the function that holds the __builtin_setjmp.
+[[noreturn, gnu::noinline]] void resume(Coroutine& coroutine) {
+  __builtin_longjmp(coroutine.registers, 1);
+}
 
 struct Thread {
   Coroutine* coroutine;
@@ -130,11 +136,16 @@ class Scheduler {
 
   void add_coroutine() {
     char* stack = stacks_.emplace_back(std::make_unique_for_overwrite<char[]>(kStackBytes)).get();
-    Coroutine& coroutine = coroutines_.emplace_back(ucontext_t{}, stack, kStackBytes);
-    getcontext(&coroutine.context);
-    coroutine.context.uc_stack = {.ss_sp = stack, .ss_size = kStackBytes};
-    makecontext(&coroutine.context, [] { instance().run_threads(); }, 0);
-    idle_.push_back(&coroutine);
+    idle_.push_back(&coroutines_.emplace_back(stack, kStackBytes));
+  }
+
+  static void start(Coroutine& coroutine) {
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {.ss_sp = const_cast<void*>(coroutine.stack), .ss_size = kStackBytes};
+    makecontext(&context, [] { instance().run_threads(); }, 0);
+    coroutine.started = true;
+    setcontext(&context);
   }
 
   [[noreturn]] void run_threads() {
@@ -164,16 +175,14 @@ class Scheduler {
     }
   }
 
-  // Not swapcontext: AddressSanitizer intercepts it, and forgets the stack's red zones.
+  // Not swapcontext or longjmp: AddressSanitizer intercepts them, and forgets the stack's red
+  // zones. Nor setcontext, whose system call would take most of a kernel's time.
   void switch_to(Coroutine* target) {
     if (target == active_) return;
-    volatile bool resumed = false;
-    getcontext(&active_->context);
-    if (resumed) return finish_switch();
-    resumed = true;
+    if (__builtin_setjmp(active_->registers) != 0) return finish_switch();
     previous_ = std::exchange(active_, target);
     __sanitizer_start_switch_fiber(nullptr, target->stack, target->stack_bytes);
-    setcontext(&target->context);
+    target->started ? resume(*target) : start(*target);
   }
 
   void finish_switch() {
@@ -222,7 +231,7 @@ class Scheduler {
   std::vector<std::unique_ptr<char[]>> stacks_;
   std::deque<Coroutine> coroutines_;
   std::vector<Coroutine*> idle_;
-  Coroutine host_{};
+  Coroutine host_{.started = true};
   Coroutine* active_ = &host_;
   Coroutine* previous_ = nullptr;
 };
