@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import torch_ext as te
+from tests import internal_calls
 from tests.ranks import run_ranks
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -96,5 +97,6 @@ if __name__ == "__main__":
     folder.mkdir()
     save_every_op(folder / "every_op.pt")
     run_ranks(2, save_checkpoint, folder)
+    internal_calls.save(internal_calls.record(), folder / "internal_calls.jsonl")
     schemas = [str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("torch_ext::")]
     (folder / "schemas.txt").write_text("\n".join(sorted(schemas)) + "\n")

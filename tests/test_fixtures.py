@@ -1,10 +1,13 @@
 """Files that this and earlier versions wrote must still load, and mean the same."""
 
+import itertools
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import torch_ext as te
+from tests import internal_calls
 from tests.conftest import needs_torchscript
 from tests.fixture_models import (
     EXTRA,
@@ -18,6 +21,9 @@ from tests.fixture_models import (
 from tests.ranks import run_ranks
 
 VERSIONS = pytest.mark.parametrize("version", sorted(path.name for path in FIXTURES.iterdir()))
+RECORDINGS = pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("*/internal_calls.jsonl")), ids=lambda path: path.parent.name
+)
 
 
 def load_checkpoint(rank, size, version):
@@ -69,3 +75,36 @@ def test_schemas_stay_compatible(version):
     for old in map(torch._C.parse_schema, schemas):
         now = getattr(torch.ops.torch_ext, old.name.removeprefix("torch_ext::")).default._schema
         assert now.is_backward_compatible_with(old), f"{old} became {now}"
+
+
+@pytest.mark.kernels
+@RECORDINGS
+def test_recorded_internal_calls_give_the_same_results(path):
+    calls = internal_calls.load(path)
+    assert_close(list(internal_calls.replay(calls)), [call["results"] for call in calls])
+
+
+@RECORDINGS
+def test_lists_of_options_grow_only_at_the_end(path):
+    """This also pins the options that change nothing in one process."""
+    for old, new in zip(internal_calls.load(path), internal_calls.record(), strict=False):
+        assert old["op"] == new["op"]
+        for stored, made in zip(old["arguments"][-2:], new["arguments"][-2:], strict=True):
+            assert stored == made[: len(stored)]
+
+
+@pytest.mark.parametrize("reals_or_integers", [-2, -1], ids=["reals", "integers"])
+def test_recorded_calls_tell_all_options_apart(reals_or_integers):
+    lists = [call["arguments"][reals_or_integers] for call in internal_calls.record()]
+    assert all(a != b for a, b in itertools.combinations(zip(*lists, strict=True), 2))
+
+
+def test_missing_options_take_their_defaults_and_unknown_ones_are_refused():
+    call = internal_calls.record()[0]
+    *others, reals, integers = call["arguments"]
+    forward = torch.ops.torch_ext._fc_softmax_forward
+    with torch.no_grad():
+        assert_close(forward(*others, reals[:3], integers[:3])[:2], call["results"])
+        for longer in [([*reals, 0.0], integers), (reals, [*integers, 0])]:
+            with pytest.raises(RuntimeError, match="made by a newer version of torch_ext"):
+                forward(*others, *longer)

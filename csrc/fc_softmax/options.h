@@ -44,13 +44,18 @@ struct Options {
                       integer_fields(*this));
   }
 
+  // Exported programs store the lists, so they may only grow at the end. An option that a stored
+  // list lacks keeps its default.
   static Options unpack(c10::ArrayRef<double> reals, c10::ArrayRef<int64_t> integers) {
     Options options;
     const auto assign = [](auto fields, auto values) {
+      TORCH_CHECK(values.size() <= std::tuple_size_v<decltype(fields)>,
+                  "torch_ext: this program was made by a newer version of torch_ext");
       size_t next = 0;
-      std::apply(
-          [&]<class... T>(T&... field) { ((field = static_cast<T>(values.at(next++))), ...); },
-          fields);
+      const auto take = [&]<class T>(T& field) {
+        if (next < values.size()) field = static_cast<T>(values[next++]);
+      };
+      std::apply([&](auto&... field) { (take(field), ...); }, fields);
     };
     assign(real_fields(options), reals);
     assign(integer_fields(options), integers);
