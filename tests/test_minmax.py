@@ -6,9 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_ext as te
-from tests.conftest import needs_torchscript
+from tests.conftest import needs_gpu, needs_torchscript
 from tests.layouts import FLOATING, INTEGRAL, draw_strided, random_values
 from tests.reference import minmax as reference
 
@@ -220,6 +221,61 @@ def test_gradients_have_their_inputs_dtypes_and_devices(device):
     expected = expected[0], expected[1].to(y)
     assert_equal(te.minimum_grad(x, y, grad), expected)
     assert_equal(torch.autograd.grad(te.minimum(x, y), (x, y), grad), expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", FLOATING + INTEGRAL, ids=str)
+def test_a_cpu_scalar_goes_with_any_device(device, dtype):
+    scalar = torch.tensor(1, dtype=dtype)
+    many_dims = small_integers([2] * 11, dtype, device).permute(*range(10, -1, -1))
+    for tensor in small_integers((), dtype, device), many_dims, many_dims.flatten()[3:]:
+        for x, y in (tensor, scalar), (scalar, tensor):
+            assert_equal(te.maximum(x, y), torch.maximum(x, y))
+            grad = small_integers(tensor.shape, torch.float64, device)
+            exact = reference.gradients("maximum", x.to(grad), y.to(grad), grad, "first")
+            for actual, expected, input in zip(
+                te.maximum_grad(x, y, grad), exact, (x, y), strict=True
+            ):
+                assert_equal(actual, expected.to(input.device, actual.dtype))
+
+
+@pytest.mark.kernels
+def test_second_derivative_beside_a_cpu_scalar(device):
+    x = torch.randn(5, device=device, dtype=torch.float64, requires_grad=True)
+    scalar = torch.tensor(0.1, dtype=x.dtype)
+    assert gradgradcheck(lambda x: te.minimum(scalar, x).square(), (x,))
+
+
+class RefuseTransfers(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op.overloadpacket in (torch.ops.aten._to_copy, torch.ops.aten.copy_):
+            assert all(arg.device == result.device for arg in args if torch.is_tensor(arg))
+        return result
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_a_cpu_scalar_is_not_copied_to_the_device(dtype):
+    x, scalar = torch.empty(5, device="meta", requires_grad=True), torch.tensor(1, dtype=dtype)
+    with RefuseTransfers():
+        result = te.maximum(scalar, te.minimum(x, scalar))
+        (grad,) = torch.autograd.grad(result, x, result, create_graph=True)
+        (second,) = torch.autograd.grad(grad.sum(), x)
+    assert result.is_meta
+    assert second.is_meta
+
+
+@needs_gpu
+def test_a_cpu_scalar_can_be_captured_in_a_graph():
+    x, scalar = torch.zeros(100, device="cuda"), torch.tensor(0.5)
+    te.minimum(x, scalar)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = te.minimum(x, scalar)
+    x.normal_()
+    graph.replay()
+    assert_equal(result, x.clamp(max=0.5))
 
 
 def test_large_integers_do_not_tie(device):

@@ -56,10 +56,16 @@ struct ExtremumBackward : torch::autograd::Function<ExtremumBackward> {
     const auto [maximum, split_ties, has_dx, has_dy] =
         context->saved_data["rule"].to<std::tuple<bool, bool, bool, bool>>();
     const std::vector<c10::SymInt> sizes = context->saved_data["sizes"].toSymIntVector();
-    const auto full = [&](const Tensor& tensor) { return tensor.detach().expand_symint(sizes); };
+    const Tensor one = saved[0].new_ones({}, result_options(saved[0], saved[1]));
+    // Expanded, a CPU scalar would no longer go with a GPU's tensors. fill_() takes it by value.
+    const auto full = [&](const Tensor& tensor) {
+      const Tensor values = tensor.detach();
+      return (is_cpu_scalar(values) ? one.new_empty({}).fill_(values) : values)
+          .expand_symint(sizes);
+    };
     const variable_list shares =
-        call_backward(full(saved[0]), full(saved[1]), full(saved[0].new_ones({})), maximum,
-                      split_ties, {has_dx, has_dy});
+        call_backward(full(saved[0]), full(saved[1]), one.expand_symint(sizes), maximum, split_ties,
+                      {has_dx, has_dy});
     Tensor& sum = input_grads[2];
     for (size_t side = 0; side < shares.size(); ++side) {
       const Tensor term = shares[side].mul(grads[side]).where(shares[side].ne(0), 0);

@@ -59,7 +59,7 @@ __device__ __attribute__((noinline)) Bits gather(const Launch& launch, const Inp
   const int64_t line = launch.args.sizes[0];
   const int64_t stride = input.strides[0];
   const auto line_start = [&](int64_t index) {
-    const T* start = static_cast<const T*>(input.data);
+    const T* start = static_cast<const T*>(input.data != nullptr ? input.data : &input.scalar);
     const int last = launch.args.dims - 1;
 #pragma unroll 1
     for (int dim = 1; dim < last; ++dim) {

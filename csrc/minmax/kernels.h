@@ -16,6 +16,8 @@ constexpr int kNone = -1, kBoth = 2;
 
 struct Input {
   const void* data;
+  // Where `data` is null, the bits of a CPU scalar, which reach a GPU among the kernel's arguments.
+  uint64_t scalar;
   int64_t strides[kMaxDims];  // in elements
 };
 

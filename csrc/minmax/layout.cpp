@@ -1,7 +1,10 @@
 #include "minmax/layout.h"
 
+#include <cstring>
+
 #include "core/allocate.h"
 #include "core/launch.h"
+#include "minmax/op.h"
 
 namespace torch_ext::minmax {
 namespace {
@@ -63,16 +66,22 @@ bool try_to_run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs,
   Args args{
       .dtype = x.scalar_type(), .maximum = maximum, .split_ties = split_ties, .summed = summed};
   if (!describe(shape, inputs, args)) return false;
+  const at::TensorOptions options = result_options(x, *inputs[kY]);
+  for (const int side : {kX, kY}) {
+    if (!runs_cuda_kernels(options.device()) || !is_cpu_scalar(*inputs[side])) continue;
+    Input& input = args.inputs[side];
+    std::memcpy(&input.scalar, std::exchange(input.data, nullptr), x.element_size());
+  }
   if (maximum && inputs.size() > kGrad) std::swap(args.inputs[kX], args.inputs[kY]);
   for (const int side : {kX, kY}) {
     if (outputs[side] != nullptr) args.outputs[side] = outputs[side]->mutable_data_ptr();
   }
   c10::SmallVector<Tensor, 2> scratch;
   const auto allocate_scratch = [&](int64_t bytes) {
-    return scratch.emplace_back(allocate({bytes}, x.options().dtype(at::kByte))).mutable_data_ptr();
+    return scratch.emplace_back(allocate({bytes}, options.dtype(at::kByte))).mutable_data_ptr();
   };
   args.allocate_scratch = allocate_scratch;
-  launch(x.device(), args);
+  launch(options.device(), args);
   return true;
 }
 
@@ -80,10 +89,11 @@ void run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs, int su
          bool split_ties) {
   if (try_to_run(shape, inputs, outputs, summed, maximum, split_ties)) return;
   // Tensors of the full shape have just one dimension.
-  const auto full = [&] { return shape.allocate(shape.sizes(), inputs[kX]->options()); };
+  const at::TensorOptions options = result_options(*inputs[kX], *inputs[kY]);
+  const auto full = [&] { return shape.allocate(shape.sizes(), options); };
   Tensor copies[3];
   for (size_t input = 0; input < inputs.size(); ++input) {
-    copies[input] = full().copy_(*inputs[input]);
+    copies[input] = is_cpu_scalar(*inputs[input]) ? *inputs[input] : full().copy_(*inputs[input]);
   }
   Tensor terms[2];
   Outputs targets = outputs;
@@ -118,7 +128,7 @@ void fill_gradients(const Broadcast<int64_t>& shape, const Tensor& x, const Tens
   }
   if (grad.numel() == 0) return;
   const Tensor* inputs[] = {&x, &y, &grad};
-  if (summed == kBoth && runs_cuda_kernels(x.device())) {
+  if (summed == kBoth && runs_cuda_kernels(grad.device())) {
     // A GPU thread keeps a sum in registers, and no order of work lets it keep both.
     run(shape, inputs, {outputs[kX], nullptr}, kX, maximum, split_ties);
     run(shape, inputs, {nullptr, outputs[kY]}, kY, maximum, split_ties);

@@ -38,21 +38,28 @@ void check_dtype(const char* op, const char* name, const Tensor& tensor) {
               dtype);
 }
 
-void check_like_x(const char* op, const char* name, const Tensor& tensor, const Tensor& x) {
-  TORCH_CHECK(tensor.device() == x.device(), op, ": ", name, " must be on x's device, ", x.device(),
-              ", got ", tensor.device());
+void check_like_x(const char* op, const char* name, const Tensor& tensor,
+                  const at::TensorOptions& x, bool on_any_device = false) {
+  TORCH_CHECK(on_any_device || tensor.device() == x.device(), op, ": ", name,
+              " must be on x's device, ", x.device(), ", got ", tensor.device());
   TORCH_CHECK(tensor.dtype() == x.dtype(), op, ": ", name, " must have x's dtype, ", x.dtype(),
               ", got ", tensor.dtype());
+}
+
+// Returns the results' dtype and device.
+at::TensorOptions check_inputs(const char* op, const Tensor& x, const Tensor& y) {
+  check_dtype(op, "x", x);
+  check_like_x(op, "y", y, x.options(), is_cpu_scalar(x) || is_cpu_scalar(y));
+  return result_options(x, y);
 }
 
 // With symbolic sizes, the Meta kernel.
 template <class Int>
 Tensor forward(const Tensor& x, const Tensor& y, bool maximum, bool /*split_ties*/) {
   const char* op = forward_name(maximum);
-  check_dtype(op, "x", x);
-  check_like_x(op, "y", y, x);
+  const at::TensorOptions options = check_inputs(op, x, y);
   const Broadcast<Int> shape(op, x, y);
-  Tensor result = shape.allocate(shape.sizes(), x.options());
+  Tensor result = shape.allocate(shape.sizes(), options);
   if constexpr (std::is_integral_v<Int>) fill_result(shape, x, y, result, maximum);
   return result;
 }
@@ -62,9 +69,8 @@ template <class Int>
 std::vector<Tensor> backward(const Tensor& x, const Tensor& y, const Tensor& grad, bool maximum,
                              bool split_ties, std::array<bool, 2> wanted) {
   const char* op = backward_name(maximum);
-  check_dtype(op, "x", x);
-  check_like_x(op, "y", y, x);
-  check_like_x(op, "grad", grad, x);
+  const at::TensorOptions options = check_inputs(op, x, y);
+  check_like_x(op, "grad", grad, options);
   TORCH_CHECK(grad.is_floating_point() || (grad.scalar_type() == at::kLong && !split_ties), op,
               R"(: grad must be floating-point with ties="split", got an integer dtype)");
   const Broadcast<Int> shape(op, x, y);
@@ -76,7 +82,7 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& y, const Tensor& gra
   results.reserve(2);
   for (const int side : {kX, kY}) {
     if (!wanted[side]) continue;
-    grads[side] = shape.allocate(at::symint::sizes<Int>(side == kX ? x : y), x.options());
+    grads[side] = shape.allocate(at::symint::sizes<Int>(side == kX ? x : y), options);
     results.push_back(grads[side]);
   }
   if constexpr (std::is_integral_v<Int>) {
@@ -85,34 +91,26 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& y, const Tensor& gra
   return results;
 }
 
-bool are_alike(const Tensor& x, const Tensor& y) {
-  return x.dtype() == y.dtype() && x.device() == y.device();
+Tensor converted(const Tensor& tensor, ScalarType dtype) {
+  return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
 }
 
-// Gives x and y one dtype, and takes a CPU scalar to the other's device.
+// Gives x and y one dtype.
 std::pair<Tensor, Tensor> promote(const char* op, const Tensor& x, const Tensor& y) {
   check_dtype(op, "x", x);
   check_dtype(op, "y", y);
-  if (are_alike(x, y)) return {x, y};
+  if (x.dtype() == y.dtype()) return {x, y};
   const ScalarType dtype = at::result_type(x, y);
-  const auto convert = [&](const Tensor& tensor, const Tensor& other) {
-    const bool follows = tensor.is_cpu() && tensor.dim() == 0;
-    return tensor.to(follows ? other.device() : tensor.device(), dtype);
-  };
-  return {convert(x, y), convert(y, x)};
+  return {converted(x, dtype), converted(y, dtype)};
 }
 
 template <bool kMaximum>
 Tensor extremum(const Tensor& x, const Tensor& y, std::string_view ties) {
   const char* op = forward_name(kMaximum);
   const bool split_ties = splits_ties(op, ties);
-  if (are_alike(x, y)) return call_forward(x, y, kMaximum, split_ties);
+  if (x.dtype() == y.dtype()) return call_forward(x, y, kMaximum, split_ties);
   const auto [a, b] = promote(op, x, y);
   return call_forward(a, b, kMaximum, split_ties);
-}
-
-Tensor converted(const Tensor& tensor, ScalarType dtype) {
-  return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
 }
 
 template <bool kMaximum>
