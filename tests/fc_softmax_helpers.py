@@ -64,6 +64,14 @@ def evaluate(loss_function, problem, wanted=DIFFERENTIABLE, scale=1.0):
     return {"loss": loss.detach(), **dict(zip(leaves, grads, strict=True))}
 
 
+def under_autocast(loss_function, device, dtype):
+    def run(**problem):
+        with torch.autocast(device, dtype):
+            return loss_function(**problem)
+
+    return run
+
+
 def evaluate_exactly(problem, **keywords):
     def widen(value):
         return value.double() if torch.is_tensor(value) and value.is_floating_point() else value

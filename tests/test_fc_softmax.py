@@ -20,6 +20,7 @@ from tests.fc_softmax_helpers import (
     evaluate_exactly,
     make_problem,
     relative_error,
+    under_autocast,
 )
 from tests.layouts import draw_strided
 from tests.reference import fc_softmax as reference
@@ -218,14 +219,6 @@ def test_a_larger_angle_never_scores_higher(device):
     problem |= {"cosine_scale": 4.0, "arc_margin": 0.5, "reduction": "none"}
     assert (te.fc_softmax_loss(**problem).diff() > 0).all()
     check({**problem, "input": input[1:-1], "target": problem["target"][1:-1]})
-
-
-def under_autocast(loss_function, device, dtype):
-    def run(**problem):
-        with torch.autocast(device, dtype):
-            return loss_function(**problem)
-
-    return run
 
 
 @pytest.mark.parametrize("autocast", [False, True])

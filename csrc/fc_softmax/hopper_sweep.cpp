@@ -172,14 +172,14 @@ bool takes(const at::Tensor& weight, const Options& options) {
 }
 
 c10::SymInt payload(const c10::SymInt& rows, const at::Tensor& weight, const Options& options,
-                    const KeptSizes& sizes, const c10::SymInt& tile_bytes) {
+                    const KeptSizes& sizes) {
   const int64_t features = round_up(weight.sym_size(1).guard_int(__FILE__, __LINE__), kFeatureStep);
   const c10::SymInt row_scales = (rows + kTile - 1) / kTile * kTile * int64_t{sizeof(RowScale)};
   if (features <= kMaxFusedFeatures) {
     return options.input_grad ? row_scales + rows * features * int64_t{sizeof(float)} : 0;
   }
   const bool has_all_vectors = !sizes.copies_weight || sizes.copy > 0;
-  return options.product_dtype == at::kBFloat16 && has_all_vectors ? row_scales + tile_bytes : 0;
+  return options.product_dtype == at::kBFloat16 && has_all_vectors ? row_scales + sizes.tile : 0;
 }
 
 void forward(Slabs& slabs, const at::Tensor& stats) {

@@ -8,9 +8,9 @@ namespace torch_ext::fc_softmax::hopper {
 
 bool takes(const at::Tensor& weight, const Options& options);
 
-// What forward would like to keep, given that a tile of `tile_bytes` fits the workspace.
+// What forward would like to keep.
 c10::SymInt payload(const c10::SymInt& rows, const at::Tensor& weight, const Options& options,
-                    const KeptSizes& sizes, const c10::SymInt& tile_bytes);
+                    const KeptSizes& sizes);
 
 void forward(Slabs& slabs, const at::Tensor& stats);
 void backward(Slabs& slabs, const at::Tensor& row_grads, const SweepGrads& grads);

@@ -47,12 +47,10 @@ class SlabSweeper final : public Sweep {
   c10::SymInt kept_bytes(const c10::SymInt& rows, const c10::SymInt& classes,
                          const at::Tensor& weight, const Options& options) const override {
     if (!options.any_grad()) return 0;
-    const KeptSizes sizes(classes, weight, options);
-    const auto entry_bytes = static_cast<int64_t>(c10::elementSize(options.product_dtype));
-    const c10::SymInt tile = (rows * sizes.padded_classes * entry_bytes).min(sizes.max_payload);
+    const KeptSizes sizes(rows, classes, weight, options);
     return sizes.norms + sizes.copy +
-           (hopper::takes(weight, options) ? hopper::payload(rows, weight, options, sizes, tile)
-                                           : tile);
+           (hopper::takes(weight, options) ? hopper::payload(rows, weight, options, sizes)
+                                           : sizes.tile);
   }
 
   void prepare(SweepInputs& inputs, const TargetColumns& targets,

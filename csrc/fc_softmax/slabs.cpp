@@ -1,5 +1,6 @@
 #include "fc_softmax/slabs.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/sum.h>
@@ -19,18 +20,27 @@ int64_t size_of(ScalarType dtype) {
   return static_cast<int64_t>(c10::elementSize(dtype));
 }
 
+// Whether PyTorch refuses a product of this dtype with a float32 result.
+bool needs_float32_factors(ScalarType dtype, c10::Device device) {
+  if (dtype == ScalarType::Half) return at::globalContext().allowFP16AccumulationCuBLAS();
+  return dtype == ScalarType::BFloat16 && cuda_context(device).compute_capability < 80;
+}
+
 }  // namespace
 
 void multiply_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate) {
   const int beta = accumulate ? 1 : 0;
   if (out.scalar_type() == a.scalar_type()) {
     at::addmm_out(out, out, a, b, beta);
+  } else if (needs_float32_factors(a.scalar_type(), out.device())) {
+    at::addmm_out(out, out, a.to(at::kFloat), b.to(at::kFloat), beta);
   } else {
     at::addmm_out(out, out, a, b, out.scalar_type(), beta);
   }
 }
 
-KeptSizes::KeptSizes(const c10::SymInt& classes, const at::Tensor& weight, const Options& options)
+KeptSizes::KeptSizes(const c10::SymInt& rows, const c10::SymInt& classes, const at::Tensor& weight,
+                     const Options& options)
     : padded_classes((classes + kSlabStep - 1) / kSlabStep * kSlabStep) {
   const int64_t features = weight.sym_size(1).guard_int(__FILE__, __LINE__);
   const bool cosine = options.formula.cosine_scale != 0;
@@ -47,13 +57,19 @@ KeptSizes::KeptSizes(const c10::SymInt& classes, const at::Tensor& weight, const
   copy = padded_classes * round_up(features, kFeatureStep) * size_of(options.product_dtype);
   if (!copies_weight || copy > workspace / 2) copy = 0;
   scratch = std::min(workspace / 4, kMaxScratch);
-  max_payload = workspace - scratch - copy;
+  const c10::SymInt room = workspace - scratch;
+  const c10::SymInt logits = (rows * padded_classes * size_of(options.product_dtype)).min(room);
+  // A kept byte of logits saves `features` flops, and one of the copy three bytes of traffic. The
+  // two are worth about as much at the widest that Hopper's kernels take, and those need the copy.
+  // Beyond, it stays only if the logits leave room. A branch on the rows would fix them in a trace.
+  if (copy > 0 && features > hopper::kMaxFeatures) copy *= ((room - logits) / copy).min(1);
+  tile = logits.min(room - copy);
 }
 
 Slabs::Slabs(const SweepInputs& inputs)
     : inputs(inputs),
       accumulator(inputs.weight.options().dtype(inputs.options.accumulator_dtype())),
-      sizes_(inputs.classes(), inputs.weight, inputs.options) {
+      sizes_(inputs.rows(), inputs.classes(), inputs.weight, inputs.options) {
   const Options& options = inputs.options;
   const int64_t padded = sizes_.padded_classes.expect_int();
   prepared_ = inputs.phase == Phase::Backward;
@@ -76,6 +92,10 @@ std::vector<Slab> Slabs::cut(Slab range, int64_t entry_bytes) const {
   const ScalarType dtype = inputs.options.product_dtype;
   int64_t vector_bytes = has_all_vectors() ? 0 : size_of(dtype);
   if (!takes_products(inputs.weight.scalar_type())) vector_bytes += accumulator.dtype().itemsize();
+  if (entry_bytes > 0 && needs_float32_factors(dtype, inputs.weight.device())) {
+    entry_bytes += size_of(at::kFloat);
+    vector_bytes += size_of(at::kFloat);
+  }
   const int64_t class_bytes = inputs.rows() * entry_bytes + inputs.operand.size(1) * vector_bytes;
   const int64_t allowance =
       class_bytes == 0 ? range.count + kSlabStep : sizes_.scratch.expect_int() / class_bytes;

@@ -21,14 +21,15 @@ struct SweepGrads {
 // The bytes of SweepInputs::kept hold, each if there is room: the inverse norms, a copy of the
 // weight for the products, and a payload that the sweep is free to use.
 struct KeptSizes {
-  KeptSizes(const c10::SymInt& classes, const at::Tensor& weight, const Options& options);
+  KeptSizes(const c10::SymInt& rows, const c10::SymInt& classes, const at::Tensor& weight,
+            const Options& options);
 
   c10::SymInt padded_classes;
   bool copies_weight;  // the products cannot read it as it is
   c10::SymInt norms;
   c10::SymInt copy;
-  c10::SymInt scratch;      // the allowance for memory that is not kept
-  c10::SymInt max_payload;  // what the workspace has left
+  c10::SymInt tile;     // as much of the logits as the workspace has room for
+  c10::SymInt scratch;  // the allowance for memory that is not kept
 };
 
 class Slabs {

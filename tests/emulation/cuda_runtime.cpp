@@ -1,5 +1,8 @@
 // Replaces csrc/core/cuda_runtime.cpp: CPU tensors go to the CUDA kernels.
 #define TORCH_EXT_WITH_CUDA
+#include <cstdlib>
+#include <string>
+
 #include "core/launch.h"
 
 namespace torch_ext {
@@ -9,7 +12,9 @@ bool runs_cuda_kernels(c10::Device device) {
 }
 
 CudaContext cuda_context(c10::Device /*device*/) {
-  return {.stream = nullptr, .multiprocessors = 2, .compute_capability = 80};
+  // Read at each call, so that a test can choose its card.
+  const int compute_capability = std::stoi(std::getenv("TORCH_EXT_EMULATED"));
+  return {.stream = nullptr, .multiprocessors = 2, .compute_capability = compute_capability};
 }
 
 }  // namespace torch_ext
