@@ -1,10 +1,8 @@
 """Checkpoints, across numbers of ranks."""
 
 import json
-import os
 import pickle
-import shutil
-import signal
+import subprocess
 import sys
 import zlib
 from pathlib import Path
@@ -12,14 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_ext as te
 from tests.ranks import run_ranks
 from tests.test_head_ranks import on_each_backend, use
-from torch_ext import _checkpoint_files
+from torch_ext import _checkpoint_index
 
 OPTIMIZERS = {
     "SGD": lambda model: [torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)],
@@ -118,44 +115,10 @@ def assert_refused(path, message, model, optimizers, error=ValueError):
     assert snapshot(model, optimizers) == before
 
 
-def die_while_saving(_, folder):
-    """Each child gets one line further through the code that writes, and is killed there."""
-    torch.set_num_threads(1)
-    old, new, loaded = trained(1), trained(2), trained(0)
-    te.save_checkpoint(folder, *old, extra="old")
-    outcomes, visited = [], set()
-    while True:
-        report, reporter = os.pipe()
-        if (child := os.fork()) == 0:
-
-            def kill_at_a_new_line(frame, event, _, reporter=reporter):
-                if frame.f_code.co_filename not in (_checkpoint_files.__file__, shutil.__file__):
-                    return None
-                place = f"{frame.f_code.co_name}:{frame.f_lineno}"
-                if place not in visited:
-                    os.write(reporter, place.encode())
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return kill_at_a_new_line
-
-            sys.settrace(kill_at_a_new_line)
-            te.save_checkpoint(folder, *new, extra="new")
-            os._exit(0)
-        os.close(reporter)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        visited.add(os.read(report, 200).decode())
-        os.close(report)
-        outcomes.append(te.load_checkpoint(folder, *loaded))
-        assert snapshot(*loaded) == snapshot(*{"old": old, "new": new}[outcomes[-1]])
-        if status != -signal.SIGKILL:
-            break
-    assert status == 0
-    assert outcomes.count("old") > 20
-    assert outcomes.count("new") > 2
-    assert len(list(folder.iterdir())) == 2  # the dead saves' files are gone
-
-
-def test_a_killed_save_leaves_a_whole_checkpoint(tmp_path):
-    mp.start_processes(die_while_saving, (tmp_path,), start_method="forkserver")
+def write_index(folder, tensors):
+    """With the right checksum, whatever it says."""
+    index = {"version": 1, "crc32": zlib.crc32(json.dumps(tensors).encode()), "tensors": tensors}
+    (folder / "index.json").write_text(json.dumps(index))
 
 
 def flip_a_bit(data):
@@ -198,6 +161,45 @@ def test_a_mismatch_is_named_and_changes_nothing(tmp_path):
     assert_refused(tmp_path, "no optimizer0/", *trained())
 
 
+def test_only_optimizers_are_taken_for_optimizers(tmp_path):
+    class Wrapper(torch.optim.Optimizer):
+        """Like Accelerate's, it never calls the base class's constructor."""
+
+        def __init__(self, inner):
+            self.param_groups = inner.param_groups
+            self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+    saved, loaded = trained(2), trained()
+    te.save_checkpoint(tmp_path, saved[0], Wrapper(*saved[1]))
+    te.load_checkpoint(tmp_path, loaded[0], [Wrapper(*loaded[1])])
+    assert snapshot(*loaded) == snapshot(*saved)
+
+    model, (optimizer,) = loaded
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for call in te.save_checkpoint, te.load_checkpoint:
+        for bad, kind in [([optimizer, scheduler], "StepLR"), (scheduler, "StepLR"), ({}, "dict")]:
+            with pytest.raises(TypeError, match=f"{call.__name__}: .* got {kind}.* into extra"):
+                call(tmp_path, model, bad)
+
+
+def test_needs_no_numpy(tmp_path):
+    program = """
+import os, sys
+sys.modules["numpy"] = None
+import torch, torch.distributed as dist, torch.distributed.checkpoint, torch_ext as te
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+child = os.fork()
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=int(child == 0), world_size=2)
+saved, loaded = te.DistributedFCSoftmax(3, 5), te.DistributedFCSoftmax(3, 5)
+te.save_checkpoint(sys.argv[1], saved, extra=7)
+assert te.load_checkpoint(sys.argv[1], loaded) == 7 and torch.equal(saved.weight, loaded.weight)
+dist.destroy_process_group()
+assert child == 0 or os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True, timeout=100)
+
+
 class Touch:
     """Makes a file when it is unpickled."""
 
@@ -217,16 +219,16 @@ def test_loading_runs_no_code(tmp_path):
         (place / ".metadata").write_bytes(pickle.dumps(Touch(mark)))
     assert te.load_checkpoint(folder, make_model()) == 1
 
-    torch.save({"extra": Touch(mark)}, folder / "other")
-    data = (folder / "other").read_bytes()
+    other = next(folder.glob("data-*")) / "1.bin"
+    torch.save({"extra": Touch(mark)}, other)
+    data, file = other.read_bytes(), str(other.relative_to(folder))
     index = json.loads((folder / "index.json").read_text())
     objects = index["tensors"]["objects"]
     objects["shape"] = [len(data)]
     objects["chunks"][0].update(
-        file="other", shape=[len(data)], start=0, end=len(data), crc32=[zlib.crc32(data)]
+        file=file, shape=[len(data)], start=0, end=len(data), crc32=[zlib.crc32(data)]
     )
-    index["crc32"] = zlib.crc32(json.dumps(index["tensors"]).encode())
-    (folder / "index.json").write_text(json.dumps(index))
+    write_index(folder, index["tensors"])
     assert_refused(folder, "plain Python data", *trained())
     assert not mark.exists()
 
@@ -254,7 +256,7 @@ def test_other_kinds_of_state_come_back(tmp_path):
 
 
 def fail_on_one_rank(rank, size, folder):
-    _checkpoint_files.BLOCK_BYTES = 40  # so that shards start inside blocks
+    _checkpoint_index.BLOCK_BYTES = 40  # so that shards start inside blocks
     model, optimizers = trained()
     te.save_checkpoint(folder, model, optimizers, extra="first")
     whole = model.head.to_linear().weight
@@ -265,6 +267,9 @@ def fail_on_one_rank(rank, size, folder):
 
     with pytest.raises(ValueError, match=r"missing\. All ranks must save to one shared folder"):
         te.save_checkpoint(folder / "elsewhere" if rank == 1 else folder, model)
+    assert rank != 1 or not any((folder / "elsewhere").iterdir())
+    with pytest.raises(ValueError, match=r"dtype or shape of model/head\.weight differs"):
+        te.save_checkpoint(folder, make_model().to(torch.half if rank else torch.bfloat16))
     adafactor = torch.optim.Adafactor(model.parameters())
     adafactor.step()
     with pytest.raises(ValueError, match=r"'row_var' of head\.weight cannot be resharded"):

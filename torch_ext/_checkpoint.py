@@ -1,26 +1,32 @@
 """Checkpoints that any number of ranks can load."""
 
+import contextlib
 import io
 import os
 import pickle
-import uuid
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
+from torch_ext import _checkpoint_index as index
+from torch_ext._checkpoint_folder import Save, held_index
+from torch_ext._checkpoint_ranks import Ranks, as_bytes
 from torch_ext._checkpoint_state import Entries, Restoration, take_apart
 
+if TYPE_CHECKING:
+    from torch_ext._checkpoint_files import Reader
+
 Optimizers = Optimizer | Sequence[Optimizer] | None
-Result = TypeVar("Result")
 
 # The tensor of bytes that holds all entries that are no tensors, and `extra`.
 OBJECTS = "objects"
+# Among those, the checksum of the index's other tensors. It ties the index to the data, which
+# would fit as well under another dtype of the same size. Release 0.2.0 did not write it.
+INDEX_DIGEST = "index_crc32"
 
 
 def save_checkpoint(
@@ -28,7 +34,8 @@ def save_checkpoint(
 ) -> None:
     """Saves every shard of `model`, and of its optimizers' state. All ranks call it together.
 
-    A checkpoint that is already there stays whole until the new one is.
+    A checkpoint that is already there stays whole until the new one is, and a save that fails
+    leaves nothing behind. Other jobs may save to the folder, or load from it, at the same time.
 
     Args:
         path: A folder that all ranks share.
@@ -36,39 +43,50 @@ def save_checkpoint(
         optimizer: One optimizer or a list of them.
         extra: Anything that `torch.load(weights_only=True)` accepts. Rank 0's is saved.
     """
-    import torch.distributed.checkpoint as dcp
+    from torch_ext._checkpoint_files import ChunkId, Writer, join_entries  # a slow import
 
-    from torch_ext._checkpoint_files import Writer
+    root, ranks = Path(path), Ranks("save_checkpoint")
+    save, entries, writer = Save(root), Entries(), Writer({})
 
-    rank = dist.get_rank() if dist.is_initialized() else 0
-    entries = Entries()
-
-    def describe() -> tuple[Tensor, dict[str, str], str]:
-        nonlocal entries
+    def describe() -> tuple[bytes, dict[str, str], list[ChunkId]]:
+        nonlocal entries, writer
         entries = take_apart(model, _as_list(optimizer))
-        if rank == 0:
+        writer = Writer(entries.tensors)
+        if ranks.rank == 0:
             entries.objects["extra"] = extra
-        return _encode(entries.objects), entries.common, uuid.uuid4().hex
+        encoded = _encode(entries.objects)
+        _decode(encoded)  # or a mistake would show only when the checkpoint is needed
+        return encoded if ranks.rank > 0 else b"", entries.common, writer.chunk_ids()
 
-    def merge() -> None:
-        objects: dict[str, Any] = {}
-        for encoded, common, _ in reversed(described):
-            for name, value in common.items():
+    def write() -> index.Tensors:
+        for of_rank in common:
+            for name, value in of_rank.items():
                 if entries.common.get(name, value) != value:
                     raise ValueError(f"{name} differs between ranks, so it cannot be resharded")
-            if rank == 0:
-                objects |= _decode(encoded)
-        if rank == 0:
-            entries.tensors[OBJECTS] = _encode(objects)
+        held_by_lower_ranks = set().union(*chunk_ids[: ranks.rank])
+        return writer.write(root, f"{folder}/{ranks.rank}.bin", held_by_lower_ranks)
 
-    described = _on_all_ranks("save_checkpoint", describe)
-    _on_all_ranks("save_checkpoint", merge)
-    writer = Writer(Path(path), save_id=described[0][2], rank=rank)
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
-    _on_all_ranks(
-        "save_checkpoint",
-        lambda: _call(dcp.save, entries.tensors, storage_writer=writer, planner=planner),
-    )
+    def commit() -> None:
+        tensors = join_entries(written)
+        objects: dict[str, Any] = {}
+        for encoded in reversed(encoded_objects[1:]):
+            objects |= _decode(encoded)
+        objects |= entries.objects | {INDEX_DIGEST: index.digest(tensors)}
+        data = torch.frombuffer(bytearray(_encode(objects)), dtype=torch.uint8)
+        tensors |= Writer({OBJECTS: data}).write(root, f"{folder}/0.bin", set())
+        index.check_tensors(tensors)
+        index.check_files(tensors, root, ". All ranks must save to one shared folder")
+        save.commit(folder, index.dump(tensors))
+
+    encoded_objects, common, chunk_ids = zip(*ranks.on_all(describe), strict=True)
+    succeeded = False
+    try:
+        folder = ranks.on_first(save.begin)
+        written = ranks.on_all(write)
+        ranks.on_first(commit)
+        succeeded = True
+    finally:
+        save.end(succeeded)
 
 
 def load_checkpoint(
@@ -79,34 +97,27 @@ def load_checkpoint(
     The number of ranks, and DDP or torch.compile wrappers, may differ from the saving job's. If any
     rank fails, all raise and nothing has changed. No code from the checkpoint is run.
     """
-    import torch.distributed.checkpoint as dcp
+    from torch_ext._checkpoint_files import Reader  # a slow import
 
-    from torch_ext._checkpoint_files import INDEX, Reader
-
-    optimizers = _as_list(optimizer)
+    root, ranks = Path(path), Ranks("load_checkpoint")
     restoration: Restoration | None = None
     objects: dict[str, Any] = {}
 
     def read() -> tuple[set[str], set[str]]:
         nonlocal restoration, objects
-        if not (Path(path) / INDEX).is_file():
-            raise FileNotFoundError(f"there is no checkpoint in {path}: {INDEX} is missing")
-        reader = Reader(Path(path))
-
-        def fill(tensors: dict[str, Tensor]) -> None:
-            planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-            _call(dcp.load, tensors, storage_reader=reader, planner=planner, no_dist=True)
-
-        layouts = {name: reader.layout(name) for name in reader.tensors}
-        encoded = torch.empty_like(layouts[OBJECTS], device="cpu")
-        fill({OBJECTS: encoded})
-        objects = _decode(encoded)
-        restoration = Restoration(model, optimizers, layouts, objects)
-        fill(restoration.tensors)
+        optimizers = _as_list(optimizer)
+        reader = Reader(root, index.parse(index_text, root))
+        objects = _read_objects(reader)
+        restoration = Restoration(model, optimizers, reader.layouts, objects)
+        reader.fill(restoration.tensors)
         wanted = ("model/", "optimizer") if optimizers else "model/"
-        return {name for name in [*layouts, *objects] if name.startswith(wanted)}, restoration.used
+        names = [*reader.layouts, *objects]
+        return {name for name in names if name.startswith(wanted)}, restoration.used
 
-    saved, used = zip(*_on_all_ranks("load_checkpoint", read), strict=True)
+    with contextlib.ExitStack() as stack:
+        # All ranks get rank 0's index, as another job may replace it at any moment.
+        index_text = ranks.on_first(lambda: stack.enter_context(held_index(root)))
+        saved, used = zip(*ranks.on_all(read), strict=True)
     if left := sorted(saved[0].difference(*used)):
         raise ValueError(
             f"load_checkpoint: the checkpoint has {len(left)} entries that have no place here, "
@@ -118,19 +129,50 @@ def load_checkpoint(
 
 
 def _as_list(optimizer: Optimizers) -> list[Optimizer]:
-    return [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or [])
+    if optimizer is None:
+        return []
+    is_list = isinstance(optimizer, Iterable) and not isinstance(optimizer, (Optimizer, Mapping))
+    optimizers: list[Any] = list(optimizer) if is_list else [optimizer]  # type: ignore[arg-type]
+    for member in optimizers:
+        if not isinstance(member, Optimizer):
+            raise TypeError(
+                "expected optimizer to be a torch.optim.Optimizer or a list of them, but got "
+                f"{type(member).__name__}. Other state goes into extra: save with "
+                'extra={"scheduler": scheduler.state_dict()}, and restore it from what '
+                "load_checkpoint returns"
+            )
+    return optimizers
 
 
-def _encode(objects: dict[str, Any]) -> Tensor:
+def _read_objects(reader: "Reader") -> dict[str, Any]:
+    damaged = f"{reader.root / index.INDEX} is damaged"
+    layout = reader.layouts.get(OBJECTS)
+    if layout is None or layout.dtype != torch.uint8 or layout.dim() != 1 or len(layout) == 0:
+        raise ValueError(f"{damaged}: it has no bytes named {OBJECTS}")
+    encoded = torch.empty_like(layout, device="cpu")
+    reader.fill({OBJECTS: encoded})
+    try:
+        objects = _decode(bytes(as_bytes(encoded)))
+    except (RuntimeError, OSError, EOFError) as error:
+        raise ValueError(f"{damaged}: {OBJECTS} cannot be read ({error})") from error
+    if not isinstance(objects, dict) or "extra" not in objects:
+        raise ValueError(f"{damaged}: {OBJECTS} holds something else")
+    digest = index.digest(
+        {name: entry for name, entry in reader.tensors.items() if name != OBJECTS}
+    )
+    if objects.pop(INDEX_DIGEST, digest) != digest:
+        raise ValueError(f"{damaged}: it is not the index that was saved with the data")
+    return objects
+
+
+def _encode(objects: dict[str, Any]) -> bytes:
     stream = io.BytesIO()
     torch.save(objects, stream)
-    encoded = torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
-    _decode(encoded)  # or the mistake would show only when the checkpoint is needed
-    return encoded
+    return stream.getvalue()
 
 
-def _decode(encoded: Tensor) -> dict[str, Any]:
-    stream = io.BytesIO(encoded.numpy().data)
+def _decode(encoded: bytes) -> dict[str, Any]:
+    stream = io.BytesIO(encoded)
     try:
         return torch.load(stream, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -140,38 +182,3 @@ def _decode(encoded: Tensor) -> dict[str, Any]:
             "expected extra and all other state to be tensors and plain Python data, which load "
             f"without running code, but found {', '.join(unsafe) or 'something else'}"
         ) from error
-
-
-def _call(function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
-    """Calls into torch.distributed.checkpoint, and raises the first error that it has wrapped."""
-    from torch.distributed.checkpoint import CheckpointException
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            function(*args, **kwargs)
-    except CheckpointException as wrapper:
-        raise wrapper.failures[min(wrapper.failures)][0] from None
-
-
-def _on_all_ranks(op: str, function: Callable[[], Result]) -> list[Result]:
-    """Every rank's result. If `function` raises on one rank, this raises on all."""
-    result = cause = failure = None
-    try:
-        result = function()
-    except Exception as error:
-        cause = error
-        kinds = FileNotFoundError, OSError, ValueError
-        failure = (
-            next((kind for kind in kinds if isinstance(error, kind)), RuntimeError),
-            str(error),
-        )
-    outcomes: list[Any] = [(result, failure)]
-    if dist.is_initialized():
-        outcomes *= dist.get_world_size()
-        dist.all_gather_object(outcomes, (result, failure))
-    for rank, (_, failure) in enumerate(outcomes):
-        if failure is not None:
-            kind, text = failure
-            raise kind(f"{op}: {text}" + (f" (on rank {rank})" if rank else "")) from cause
-    return [result for result, _ in outcomes]

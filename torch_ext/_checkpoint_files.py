@@ -1,16 +1,11 @@
-"""A checkpoint's files, as storage for torch.distributed.checkpoint, whose own needs pickle.
+"""A checkpoint's data files, each of which holds one rank's chunks as raw bytes.
 
-    index.json            each tensor's dtype and shape, and where its chunks are
-    data-<id>/<rank>.bin  the chunks that a rank wrote, as raw bytes
-
-A save fills a new data folder, and takes effect when it replaces the index.
+The planners of torch.distributed.checkpoint say which parts of a tensor a rank holds. Its own
+storage would need pickle, and its own saving NumPy.
 """
 
-import json
 import math
-import os
-import re
-import shutil
+import warnings
 import zlib
 from pathlib import Path
 from typing import Any
@@ -19,132 +14,101 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorProperties
-from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-VERSION = 1
-INDEX = "index.json"
-# Each block has a checksum, so a rank reads little more of a chunk than it needs.
-BLOCK_BYTES = 16 << 20
+from torch_ext import _checkpoint_index as index
+from torch_ext._checkpoint_folder import flush
+from torch_ext._checkpoint_ranks import as_bytes
+
+# A tensor's name, and the offsets of one of its chunks. None stands for all chunks of no elements.
+ChunkId = tuple[str, tuple[int, ...] | None]
 
 
-def _checksums(data: Tensor) -> list[int]:
-    starts = range(0, len(data), BLOCK_BYTES)
-    return [zlib.crc32(data[start : start + BLOCK_BYTES].numpy().data) for start in starts]
+def _checksums(data: bytearray) -> list[int]:
+    view, size = memoryview(data), index.BLOCK_BYTES
+    return [zlib.crc32(view[start : start + size]) for start in range(0, len(data), size)]
 
 
-def _digest(content: object) -> int:
-    return zlib.crc32(json.dumps(content).encode())
+class Writer:
+    """The chunks that this rank holds of some tensors."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+        self._planner.set_up_planner(tensors)
+        self._items: dict[ChunkId, Any] = {}
+        for item in self._planner.create_local_plan().items:
+            assert item.tensor_data is not None
+            chunk = item.tensor_data.chunk
+            self._items[item.index.fqn, None if 0 in chunk.sizes else tuple(chunk.offsets)] = item
+
+    def chunk_ids(self) -> list[ChunkId]:
+        return list(self._items)
+
+    def write(self, root: Path, file: str, skipped: set[ChunkId]) -> index.Tensors:
+        """Appends the chunks that are not `skipped` to a file, and returns their index entries."""
+        tensors: index.Tensors = {}
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        with open(root / file, "ab") as stream:
+            for (name, offsets), item in self._items.items():
+                if (name, offsets) in skipped:
+                    continue
+                tensor: Any = self._planner.resolve_data(item)
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                whole = {"dtype": dtype, "shape": list(item.tensor_data.size), "chunks": []}
+                chunks = tensors.setdefault(name, whole)["chunks"]
+                if offsets is None:
+                    continue
+                data, start = as_bytes(tensor), stream.tell()
+                stream.write(data)
+                chunks.append(
+                    {
+                        "offsets": list(offsets),
+                        "shape": list(tensor.shape),
+                        "file": file,
+                        "start": start,
+                        "end": stream.tell(),
+                        "crc32": _checksums(data),
+                    }
+                )
+            flush(stream)
+        return tensors
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _done(result: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(result)
-    return future
-
-
-def _check_sizes(path: Path, tensors: dict[str, Any], advice: str = "") -> None:
-    sizes: dict[str, int] = {}
-    for entry in tensors.values():
-        for chunk in entry["chunks"]:
-            sizes[chunk["file"]] = max(sizes.get(chunk["file"], 0), chunk["end"])
-    for name, size in sizes.items():
-        file = path / name
-        if not file.is_file():
-            raise ValueError(f"{file} is missing{advice}")
-        if (found := file.stat().st_size) < size:
-            raise ValueError(f"{file} is truncated: expected {size} bytes, but found {found}")
-
-
-class Writer(dcp.FileSystemWriter):
-    """`save_id`, 32 hexadecimal digits, is new for each save and the same on all ranks."""
-
-    def __init__(self, path: Path, save_id: str, rank: int) -> None:
-        self.root, self.folder = path, path / f"data-{save_id}"
-        self.file = f"{self.folder.name}/{rank}.bin"
-        super().__init__(self.folder)
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        results = []
-        with open(self.root / self.file, "wb") as stream:
-            for item in plan.items:
-                tensor: Any = planner.resolve_data(item)
-                data = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
-                if len(data):
-                    data.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-                start = stream.tell()
-                stream.write(data.numpy().data)
-                chunk = {
-                    "offsets": list(item.index.offset or [0] * tensor.dim()),
-                    "shape": list(tensor.shape),
-                    "file": self.file,
-                    "start": start,
-                    "end": stream.tell(),
-                    "crc32": _checksums(data),
-                }
-                results.append(WriteResult(item.index, len(data), chunk))
-        _flush(self.root / self.file)
-        return _done(results)
-
-    def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
-        tensors: dict[str, Any] = {
-            name: {
-                "dtype": str(entry.properties.dtype).removeprefix("torch."),
-                "shape": list(entry.size),
-                "chunks": [],
-            }
-            for name, entry in metadata.state_dict_metadata.items()
-        }
-        for of_rank in results:
-            for result in of_rank:
-                if result.size_in_bytes:
-                    tensors[result.index.fqn]["chunks"].append(result.storage_data)
-        _check_sizes(self.root, tensors, ". All ranks must save to one shared folder")
-        index = {"version": VERSION, "crc32": _digest(tensors), "tensors": tensors}
-        draft = self.folder / INDEX
-        draft.write_text(json.dumps(index))
-        for written in draft, self.folder, self.root:
-            _flush(written)
-        draft.replace(self.root / INDEX)
-        _flush(self.root)
-        for other in self.root.iterdir():
-            if other != self.folder and re.fullmatch("data-[0-9a-f]{32}", other.name):
-                shutil.rmtree(other, ignore_errors=True)  # if not now, then by the next save
+def join_entries(written: list[index.Tensors]) -> index.Tensors:
+    """One index entry for each tensor, from those that the ranks' writers returned."""
+    tensors: index.Tensors = {}
+    for of_rank in written:
+        for name, entry in of_rank.items():
+            whole = tensors.setdefault(name, {**entry, "chunks": []})
+            if (whole["dtype"], whole["shape"]) != (entry["dtype"], entry["shape"]):
+                raise ValueError(f"the dtype or shape of {name} differs between ranks")
+            whole["chunks"] += entry["chunks"]
+    return tensors
 
 
 class Reader(dcp.FileSystemReader):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.root = path
-        try:
-            index = json.loads((path / INDEX).read_bytes())
-            version, digest, self.tensors = index["version"], index["crc32"], index["tensors"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path / INDEX} is truncated or damaged ({error})") from error
-        if version != VERSION:
-            raise ValueError(f"expected format version {VERSION}, but {path} has {version}")
-        if digest != _digest(self.tensors):
-            raise ValueError(f"{path / INDEX} is damaged: its checksum is wrong")
-        _check_sizes(path, self.tensors)
+    """Takes the tensors of an index that has been checked."""
 
-    def layout(self, name: str) -> Tensor:
-        """A meta tensor of the saved shape and dtype."""
-        entry = self.tensors[name]
-        return torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="meta")
+    def __init__(self, root: Path, tensors: index.Tensors) -> None:
+        super().__init__(root)
+        self.root, self.tensors = root, tensors
+        self.layouts = {name: index.layout(entry) for name, entry in tensors.items()}
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        """Reads this rank's part of each tensor into it."""
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.load(tensors, storage_reader=self, planner=planner, no_dist=True)
+        except dcp.CheckpointException as wrapper:
+            raise wrapper.failures[min(wrapper.failures)][0] from None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         entries: dict[str, Any] = {}
         places = {}
         for name, entry in self.tensors.items():
-            layout, chunks = self.layout(name), []
+            layout, chunks = self.layouts[name], []
             for chunk in entry["chunks"]:
                 offsets = torch.Size(chunk["offsets"])
                 chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(chunk["shape"])))
@@ -162,22 +126,25 @@ class Reader(dcp.FileSystemReader):
             row_bytes = (chunk["end"] - chunk["start"]) // math.prod(chunk["shape"][:1])
             start = sum(item.storage_offsets[:1]) * row_bytes
             data = self._read(name, chunk, start, start + math.prod(item.lengths[:1]) * row_bytes)
-            rows = data.view(self.layout(name).dtype).view([*item.lengths[:1], *chunk["shape"][1:]])
+            rows = data.view(self.layouts[name].dtype).view(
+                [*item.lengths[:1], *chunk["shape"][1:]]
+            )
             for axis in range(1, rows.dim()):
                 rows = rows.narrow(axis, item.storage_offsets[axis], item.lengths[axis])
             target = planner.resolve_tensor(item).detach()
             planner.commit_tensor(item, target.copy_(rows))
-        return _done(None)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
     def _read(self, name: str, chunk: dict[str, Any], start: int, end: int) -> Tensor:
         """These bytes of a chunk, after checking the blocks that hold them."""
-        first, last = start // BLOCK_BYTES, math.ceil(end / BLOCK_BYTES)
-        skipped = first * BLOCK_BYTES
-        length = min(last * BLOCK_BYTES, chunk["end"] - chunk["start"]) - skipped
-        data = torch.empty(length, dtype=torch.uint8, device="cpu")
+        first, last = start // index.BLOCK_BYTES, math.ceil(end / index.BLOCK_BYTES)
+        skipped = first * index.BLOCK_BYTES
+        data = bytearray(min(last * index.BLOCK_BYTES, chunk["end"] - chunk["start"]) - skipped)
         with open(self.root / chunk["file"], "rb") as stream:
             stream.seek(chunk["start"] + skipped)
-            stream.readinto(data.numpy().data)
+            stream.readinto(data)
         if _checksums(data) != chunk["crc32"][first:last]:
             raise ValueError(f"{self.root / chunk['file']} is damaged: {name} fails its checksum")
-        return data[start - skipped : end - skipped]
+        return torch.frombuffer(data, dtype=torch.uint8)[start - skipped : end - skipped]
