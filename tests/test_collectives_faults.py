@@ -4,6 +4,7 @@ import resource
 import signal
 import stat
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -15,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from torch._C._distributed_c10d import WorkResult
 
 import torch_ext as te
 from tests.ranks import run_ranks
@@ -148,6 +150,71 @@ def test_abort_ends_a_wait():
     run_ranks(2, aborted, backend="shm", timeout=30)
 
 
+# Ranks of the fork server skip the interpreter's shutdown, so these are forked from a new one.
+ENDINGS = """
+import os, signal, sys, time, torch, torch.distributed as dist, torch_ext
+
+def raises():
+    raise KeyError
+
+def exits():
+    sys.exit(1)
+
+def raises_and_destroys():
+    try:
+        raise KeyError
+    finally:
+        dist.destroy_process_group()
+
+for ending in raises, exits, raises_and_destroys:
+    (reader, writer), ranks = os.pipe(), []
+    for rank in range(2):
+        if pid := os.fork():
+            ranks.append(pid)
+            continue
+        signal.alarm(30)
+        store = f"file://{sys.argv[1]}/{ending.__name__}"
+        dist.init_process_group("shm", store, rank=rank, world_size=2)
+        groups = [dist.new_group() for _ in range(3)]
+        if rank == 1:
+            signal.pause()
+        for group in groups:
+            dist.all_reduce(torch.ones(3), group=group, async_op=True)
+        del groups, group
+        dist.reduce(torch.ones(3), 0, async_op=True)  # through Gloo
+        dist.barrier(async_op=True)
+        os.write(writer, b".")
+        ending()
+    os.close(writer)
+    os.read(reader, 1)
+    start = time.monotonic()
+    code = os.waitstatus_to_exitcode(os.waitpid(ranks[0], 0)[1])
+    print(code, time.monotonic() - start, flush=True)
+    os.kill(ranks[1], signal.SIGKILL)
+    os.waitpid(ranks[1], 0)
+"""
+
+
+def test_pending_work_does_not_keep_a_failed_rank_alive(tmp_path):
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    output = subprocess.check_output([sys.executable, "-c", ENDINGS, tmp_path], env=environment)
+    codes, seconds = zip(*(line.split() for line in output.decode().splitlines()), strict=True)
+    assert codes == ("1", "1", "1")
+    assert max(map(float, seconds)) < 5
+
+
+def destroyed_in_good_order(rank, size):
+    group, x = dist.new_group(), torch.ones(3)
+    time.sleep(0.5 * rank)
+    dist.all_reduce(x, group=group, async_op=True)
+    dist.destroy_process_group(group)
+    assert x.tolist() == [2, 2, 2]
+
+
+def test_destroying_a_group_finishes_its_work():
+    run_ranks(2, destroyed_in_good_order, backend="shm", timeout=30)
+
+
 def disagreements(rank, size):
     x, Op = torch.ones(6), dist.ReduceOp
 
@@ -184,6 +251,9 @@ def disagreements(rank, size):
     dist.barrier()
     with pytest.raises(RuntimeError, match="to make the same call"):
         work.wait()
+    assert work.get_future_result().wait() == WorkResult.COMM_ERROR.value
+    work = dist.barrier(async_op=True)
+    assert work.get_future_result().wait() == WorkResult.SUCCESS.value
     with pytest.raises(RuntimeError, match="rank 2 expected 4 bytes from rank 0, which sent 8"):
         dist.all_to_all_single(x.clone(), x, [1, 3, 2] if rank == 2 else None)
     assert torch.equal(x, torch.ones(6))
@@ -243,6 +313,10 @@ def without_shared_memory(rank, size, obstacle):
         group = dist.new_group()
     assert group._get_backend(torch.device("cpu")).name() == "gloo"
     assert te.distributed.all_gather(torch.tensor(rank), group).tolist() == [0, 1, 2]
+    gathered = torch.empty(1, 2 * size)  # as SyncBatchNorm does, unless the backend is "gloo"
+    group._allgather_base(gathered, torch.full([2], float(rank))).wait()
+    assert gathered.tolist() == [[0, 0, 1, 1, 2, 2]]
+    dist.barrier(group)
     dist.barrier()
 
 

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -81,6 +82,37 @@ def restarts(rank, size, store):
 
 def test_modules_outlive_process_groups(tmp_path):
     run_ranks(2, restarts, tmp_path / "store")
+
+
+def beside_a_plugin(rank, size, store):
+    """A Gloo backend stands in for one of NCCL's, and notes the device that it is asked to use."""
+    devices = []
+
+    def create(options, _):
+        devices.append(options.process_group.bound_device_id)
+        return dist.ProcessGroupGloo(options.store, options.group_rank, options.group_size)
+
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.Backend.register_backend("plugin", create, extended_api=True, devices=["cuda"])
+    for number, backends in enumerate(["cpu:shm,cuda:plugin", "cuda:plugin,cpu:shm"]):
+        dist.init_process_group(backends, f"file://{store}{number}", rank=rank, world_size=size)
+        gpu = dist.group.WORLD.bound_device_id = torch.device("cuda", 5 - rank)
+        for group in dist.group.WORLD, te.distributed.group([1, 0]):
+            assert group._get_backend(torch.device("cpu")).name() == "shm"
+            assert group._get_backend(gpu).name() == "gloo"
+            assert group.bound_device_id == gpu
+        assert devices[-1] == gpu
+        dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+
+
+@pytest.mark.skipif(
+    "_backend_type" not in inspect.signature(dist.Backend.register_backend).parameters,
+    reason="this PyTorch allows a group only one plugin",
+)
+def test_another_plugin_keeps_its_tensors_and_its_device(tmp_path):
+    run_ranks(2, beside_a_plugin, tmp_path / "store")
 
 
 def bound_device(rank, size, store):

@@ -10,7 +10,9 @@ Ops take, and modules store, only a name, which csrc/collectives/names.cpp resol
 """
 
 import atexit
+import inspect
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -76,6 +78,11 @@ def process_group(name: str) -> ProcessGroup:
     return group
 
 
+def object_device() -> str:
+    """The type of device on which the default group carries bytes that start on the host."""
+    return c10d._get_object_coll_device()
+
+
 def _checked_ranks(group: Sequence[int]) -> list[int]:
     try:
         ranks = [operator.index(rank) for rank in group]
@@ -135,7 +142,7 @@ def _make_group(name: str) -> None:
     backend, store = c10d._world.pg_map[world]
     # A group that was destroyed and is made again must not read its old addresses.
     generation = store.add(f"{name}/made by {world.rank()}", 1)
-    # A bound device would make NCCL split the default communicator, which takes every rank.
+    # While the default group is bound, NCCL would split its communicator, which takes every rank.
     bound_device, world.bound_device_id = world.bound_device_id, None
     try:
         group, _ = c10d._new_process_group_helper(
@@ -146,6 +153,7 @@ def _make_group(name: str) -> None:
             dist.PrefixStore(str(generation), store),
             c10d.GroupName(name),
             timeout=timedelta(milliseconds=torch.ops.torch_ext._timeout_ms(world.group_name)),
+            device_id=bound_device,
         )
     finally:
         world.bound_device_id = bound_device
@@ -154,7 +162,7 @@ def _make_group(name: str) -> None:
 
 
 def _create_shm_backend(options: Any, _: object) -> Any:
-    """Makes a Gloo backend, which C++ wraps if the ranks can share memory."""
+    """Makes a Gloo backend, which C++ wraps in one that shares memory where the ranks can."""
     store, rank, size = options.store, options.group_rank, options.group_size
     gloo = c10d.ProcessGroupGloo(store, rank, size, timeout=options.timeout)
     gloo.options.global_ranks_in_group = options.global_ranks_in_group
@@ -185,11 +193,24 @@ class _Plugins(dict[str, Any]):
         return [name for name in self if name != "SHM"]
 
 
+# Its registrations last as long as it does.
+_LIBRARY = torch.library.Library("torch_ext", "FRAGMENT")
+
+
 def register_shm_backend() -> None:
     dist.Backend.SHM = _ShmName("shm")  # type: ignore[attr-defined]
     dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     dist.Backend.register_backend(
         "shm", _create_shm_backend, extended_api=True, devices=["cpu", "cuda"]
+    )
+    # A group holds one backend of each type, and plugins such as "nccl-legacy" are all CUSTOM.
+    # GLOO will not do: PyTorch takes a backend of that type for a ProcessGroupGloo.
+    if "_backend_type" in inspect.signature(dist.Backend.register_backend).parameters:
+        dist.Backend.backend_type_map["shm"] = ProcessGroup.BackendType.UNDEFINED
+    # A group that is destroyed because of an exception does not wait for its pending work.
+    _LIBRARY.define("_is_handling_exception() -> bool")
+    _LIBRARY.impl(
+        "_is_handling_exception", lambda: sys.exc_info()[0] is not None, "CompositeImplicitAutograd"
     )
     # A thread that frees a tensor while Python shuts down would abort the process.
     atexit.register(torch.ops.torch_ext._finish_shm_work)

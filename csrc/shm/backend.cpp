@@ -1,5 +1,6 @@
 // The "shm" backend of torch.distributed: shared memory where it applies, and Gloo for the rest.
 #include <ATen/ThreadLocalState.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/accumulate.h>
 #include <torch/library.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
@@ -19,7 +20,20 @@ namespace {
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using std::chrono::milliseconds;
 
+// How long pending work may hold up a process that exits, and a group that an exception destroys.
+// The other ranks may never make the matching calls, and a launcher ends them only once one exits.
+constexpr milliseconds kExitGrace{1000};
+constexpr milliseconds kExceptionGrace{200};
+
 BackendPtr with_shared_memory(const BackendPtr& gloo);
+
+// Whether this thread is inside an `except` or `finally` with an exception. The library does not
+// link to Python, so torch_ext/_groups.py registers an op that tells.
+bool python_is_handling_exception() {
+  const auto op =
+      c10::Dispatcher::singleton().findSchema({"torch_ext::_is_handling_exception", ""});
+  return op && op->typed<bool()>().call();
+}
 
 std::optional<Reduction> to_reduction(const c10d::ReduceOp& op) {
   if (op == c10d::ReduceOp::SUM) return Reduction::Sum;
@@ -68,6 +82,7 @@ void wait_for_end(c10d::Work& work) {
   }
 }
 
+// Without a channel, every call goes straight to Gloo.
 class Backend final : public c10d::Backend {
  public:
   Backend(BackendPtr gloo, std::shared_ptr<Channel> channel)
@@ -79,7 +94,7 @@ class Backend final : public c10d::Backend {
   ~Backend() override { sequencer_->close(); }
 
   // NOLINTNEXTLINE(readability-const-return-type): the base class says so
-  const std::string getBackendName() const override { return "shm"; }
+  const std::string getBackendName() const override { return channel_ ? "shm" : "gloo"; }
 
   // Through shared memory, unless the arguments need Gloo.
 
@@ -165,6 +180,7 @@ class Backend final : public c10d::Backend {
 
   // Like Gloo's, it first waits for this rank's earlier collectives.
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
+    if (!channel_) return gloo_->barrier(options);
     return start("barrier", {}, options,
                  [earlier = started_.take_unfinished()](Channel& channel, milliseconds timeout) {
                    for (const WorkPtr& work : earlier) wait_for_end(*work);
@@ -241,12 +257,17 @@ class Backend final : public c10d::Backend {
   }
 
   void abort() override {
-    channel_->abort();
+    if (channel_) channel_->abort();
     gloo_->abort();
   }
 
   void shutdown() override {
-    sequencer_->drain();
+    if (!python_is_handling_exception()) {
+      sequencer_->drain();
+    } else if (!sequencer_->drain_or_abort(Sequencer::Clock::now() + kExceptionGrace)) {
+      // Gloo cannot abort, and its destructor would wait for what was forwarded to it.
+      c10::raw::intrusive_ptr::incref(gloo_.get());
+    }
     gloo_->shutdown();
   }
 
@@ -259,7 +280,7 @@ class Backend final : public c10d::Backend {
   template <class CallOptions, class ViaGloo>
   WorkPtr route(Request request, const CallOptions& options, const ViaGloo& via_gloo) {
     const char* name = request.name();
-    if (!request.is_supported(size_)) return forward(name, options, via_gloo);
+    if (!channel_ || !request.is_supported(size_)) return forward(name, options, via_gloo);
     Tensors outputs = request.outputs();
     return start(name, std::move(outputs), options,
                  [request = std::move(request)](Channel& channel, milliseconds timeout) {
@@ -271,6 +292,7 @@ class Backend final : public c10d::Backend {
   // until the timeout.
   template <class CallOptions, class ViaGloo>
   WorkPtr forward(const char* name, const CallOptions& options, const ViaGloo& via_gloo) {
+    if (!channel_) return via_gloo();
     start("announce", {}, options, [name](Channel& channel, milliseconds timeout) {
       meet(channel, std::string(name) + " via Gloo", timeout);
     });
@@ -306,15 +328,16 @@ class Backend final : public c10d::Backend {
 
   BackendPtr gloo_;
   std::shared_ptr<Channel> channel_;
-  std::shared_ptr<Sequencer> sequencer_ = std::make_shared<Sequencer>();
+  std::shared_ptr<Sequencer> sequencer_ =
+      std::make_shared<Sequencer>([weak = std::weak_ptr(channel_)] {
+        if (const auto channel = weak.lock()) channel->abort();
+      });
   std::atomic<milliseconds> timeout_;
   StartedWork started_;
 };
 
 BackendPtr with_shared_memory(const BackendPtr& gloo) {
-  std::shared_ptr<Channel> channel = connect_ranks(*gloo);
-  if (!channel) return gloo;
-  return c10::make_intrusive<Backend>(gloo, std::move(channel));
+  return c10::make_intrusive<Backend>(gloo, connect_ranks(*gloo));
 }
 
 // Python passes backends in and out inside a scratch group, so the library needs no binding.
@@ -329,7 +352,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def("_upgrade_to_shm(str group) -> ()", [](std::string_view name) {
     upgrade_to_shm(c10d::resolve_process_group(std::string(name)));
   });
-  library.def("_finish_shm_work() -> ()", [] { Sequencer::drain_all(); });
+  library.def("_finish_shm_work() -> ()",
+              [] { Sequencer::drain_or_abort_all(Sequencer::Clock::now() + kExitGrace); });
 }
 
 }  // namespace torch_ext::shm

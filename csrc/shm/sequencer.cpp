@@ -14,6 +14,9 @@ namespace {
 // second thread to run it.
 constexpr int kThreads = 2;
 
+// Aborted work ends at once, unless it waits for something else, such as Gloo.
+constexpr std::chrono::milliseconds kUnwindTime{500};
+
 struct Started {
   std::weak_ptr<Sequencer> sequencer;
   pid_t process;  // a forked child has the entry, but not the threads
@@ -51,20 +54,32 @@ void Sequencer::drain() {
   progressed_.wait(lock, [&] { return unfinished_ == 0; });
 }
 
+bool Sequencer::drain_or_abort(Clock::time_point deadline) {
+  if (drain_until(deadline)) return true;
+  abort_();
+  drain_until(Clock::now() + kUnwindTime);
+  return false;
+}
+
 void Sequencer::close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
   has_task_.notify_all();
 }
 
-void Sequencer::drain_all() {
+void Sequencer::drain_or_abort_all(Clock::time_point deadline) {
   std::unique_lock lock(started_mutex);
   const std::vector<Started> entries = started;
   lock.unlock();
   for (const Started& entry : entries) {
     const std::shared_ptr<Sequencer> sequencer = entry.sequencer.lock();
-    if (sequencer && entry.process == getpid()) sequencer->drain();
+    if (sequencer && entry.process == getpid()) sequencer->drain_or_abort(deadline);
   }
+}
+
+bool Sequencer::drain_until(Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  return progressed_.wait_until(lock, deadline, [&] { return unfinished_ == 0; });
 }
 
 std::exception_ptr Sequencer::run_in_turn(uint64_t turn, const Body& body) {

@@ -1,6 +1,7 @@
 // Runs a group's collectives one at a time, in the order of the calls.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -8,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <utility>
 
 namespace torch_ext::shm {
 
@@ -15,8 +17,12 @@ namespace torch_ext::shm {
 // while holding Python's lock, which they may need.
 class Sequencer : public std::enable_shared_from_this<Sequencer> {
  public:
+  using Clock = std::chrono::steady_clock;
   using Body = std::function<void()>;
   using Completion = std::function<void(std::exception_ptr)>;
+
+  // `abort` makes the running body, and all later ones, throw. Any thread may call it.
+  explicit Sequencer(std::function<void()> abort = [] {}) : abort_(std::move(abort)) {}
 
   // Runs `body` on this thread, after everything submitted before it.
   void run(const Body& body);
@@ -24,11 +30,13 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void submit(Body body, Completion completion);
   // Returns once all submitted work has been run and destroyed.
   void drain();
+  // As drain(), but aborts the work that is unfinished at `deadline`, and then returns false.
+  bool drain_or_abort(Clock::time_point deadline);
   // Lets the threads end when the work runs out.
   void close();
 
-  // Drains every sequencer that this process made.
-  static void drain_all();
+  // The same for every sequencer that this process made.
+  static void drain_or_abort_all(Clock::time_point deadline);
 
  private:
   struct Task {
@@ -37,9 +45,11 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
     Completion completion;
   };
 
+  bool drain_until(Clock::time_point deadline);
   std::exception_ptr run_in_turn(uint64_t turn, const Body& body);
   void serve();
 
+  std::function<void()> abort_;
   std::mutex mutex_;
   std::condition_variable has_task_;
   std::condition_variable progressed_;

@@ -27,6 +27,15 @@ class Work final : public c10d::Work {
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
 
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
+    const auto outcome = [](const c10::ivalue::Future& done) {
+      using c10d::WorkResult;
+      return c10::IValue(
+          static_cast<int64_t>(done.hasError() ? WorkResult::COMM_ERROR : WorkResult::SUCCESS));
+    };
+    return future_->then(outcome, c10::IntType::get());
+  }
+
   void complete(const std::exception_ptr& error) {
     if (error) {
       future_->setError(error);
