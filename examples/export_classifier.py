@@ -92,7 +92,7 @@ def main() -> None:
         raise SystemExit(f"cannot export: {error}") from error
 
     names = "".join(f"{name}\n" for name in extra["class_names"])
-    (folder / "classes.txt").write_text(names, encoding="utf-8")
+    (folder / "classes.txt").write_text(names, encoding="utf-8", errors="backslashreplace")
     save_samples(images[images.held_out[:3]][0], folder)
     for name in arguments.formats:
         save, suffix = FORMATS[name]

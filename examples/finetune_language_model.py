@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 from job import RANK, RANKS, join_ranks, leave_ranks, say
+from text_files import read_text
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -20,7 +21,8 @@ import torch_ext as te
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("text", type=Path, help="a UTF-8 text file")
+    add("text", type=Path, help="a text file")
+    add("--encoding", help="the text's, unless it is UTF-8, UTF-16 or Windows-1252")
     add("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     add("--steps", type=int, default=50)
     add("--batch-size", type=int, default=8, help="sequences, over all ranks")
@@ -120,10 +122,10 @@ def main() -> None:
     arguments = parse_arguments()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    text = read_text(arguments.text, arguments.encoding)
     device = join_ranks()
     torch.manual_seed(RANK)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    text = arguments.text.read_text(encoding="utf-8")
     tokens = torch.tensor(tokenizer(text).input_ids, device=device)
     if len(tokens) <= arguments.sequence_length:
         raise SystemExit(f"{arguments.text} has {len(tokens)} tokens, too few for one sequence")

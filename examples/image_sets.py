@@ -5,12 +5,15 @@ Indexing a set by a tensor of sample numbers gives a batch of images in [-1, 1] 
 
 import math
 import unicodedata
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import matplotlib
 import numpy as np
 import torch
 import torch.nn.functional as F
+from image_files import find_splits, read_image, reading_error, visible_files
+from job import RANK, RANKS, from_all_ranks, say
 from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
@@ -66,39 +69,71 @@ class Glyphs:
 
 
 class ImageFolder:
-    """One subfolder per class. A class with several images holds out a tenth of them."""
+    """One subfolder per class, in `folder` itself or in its train/ and val/.
+
+    Without val/, a class with several images holds out a tenth of them. Files that cannot be used
+    are named and skipped. All ranks make the set together.
+    """
 
     def __init__(self, size: int, folder: Path) -> None:
         self.size = size
-        self.class_names: list[str] = []
+        splits = find_splits(folder)
+        if splits != [folder]:
+            say(f"using {' and '.join(map(str, splits))}")
+        training, *rest = (_images_by_class(split) for split in splits)
+        if rest:
+            held_out = rest[0]
+            unknown = [path for name in held_out if name not in training for path in held_out[name]]
+            _report_skipped(dict.fromkeys(unknown, "its class has no training images"))
+        else:
+            held_out = {}
+            for name, paths in training.items():
+                kept = max(1, len(paths) - math.ceil(len(paths) / 10))
+                training[name], held_out[name] = paths[:kept], paths[kept:]
+
+        self.class_names = list(training)
         self.files: list[tuple[Path, int]] = []
-        held_out = []
-        suffixes = {
-            key for key, kind in Image.registered_extensions().items() if kind in Image.OPEN
-        }
-        for subfolder in sorted(folder.glob("[!.]*")):
-            paths = sorted(p for p in subfolder.rglob("[!.]*") if p.suffix.lower() in suffixes)
-            if not paths:
-                continue
-            self.files += [(path, len(self.class_names)) for path in paths]
-            self.class_names.append(subfolder.name)
-            spare = math.ceil(len(paths) / 10) if len(paths) > 1 else 0
-            held_out += [False] * (len(paths) - spare) + [True] * spare
-        if len(self.class_names) < 2 or not any(held_out):
+        is_held_out = []
+        for label, name in enumerate(self.class_names):
+            spare = held_out.get(name, [])
+            self.files += [(path, label) for path in training[name] + spare]
+            is_held_out += [False] * len(training[name]) + [True] * len(spare)
+        if len(self.class_names) < 2 or not any(is_held_out):
             raise SystemExit(
-                f"{folder} must have a subfolder of images for each of two or more classes"
+                f"{' and '.join(map(str, splits))} must have a subfolder of images for each of "
+                "two or more classes, with an image to hold out"
             )
-        self.held_out = torch.tensor(held_out).nonzero()[:, 0]
-        self.training = torch.tensor(held_out).logical_not().nonzero()[:, 0]
+        self.held_out = torch.tensor(is_held_out).nonzero()[:, 0]
+        self.training = torch.tensor(is_held_out).logical_not().nonzero()[:, 0]
 
     def __getitem__(self, samples: Tensor) -> tuple[Tensor, Tensor]:
         paths, labels = zip(*(self.files[sample] for sample in samples.tolist()), strict=True)
-        pixels = torch.from_numpy(np.stack([self._read(path) for path in paths]))
+        images = [read_image(path).resize((self.size, self.size)) for path in paths]
+        pixels = torch.from_numpy(np.stack(images))
         return pixels.permute(0, 3, 1, 2) / 127.5 - 1, torch.tensor(labels)
 
-    def _read(self, path: Path) -> np.ndarray:
-        try:
-            with Image.open(path) as image:
-                return np.array(image.convert("RGB").resize((self.size, self.size)))
-        except OSError as error:
-            raise SystemExit(f"cannot read {path}: {error}") from error
+
+def _images_by_class(folder: Path) -> dict[str, list[Path]]:
+    """Decodes every file once, so that none can end the run later. The ranks share that work."""
+    paths = visible_files(folder)
+    say(f"checking {len(paths)} files in {folder}")
+    skipped = {path: "it is in no class's subfolder" for path in paths if path.parent == folder}
+    paths = [path for path in paths if path not in skipped]
+    own = paths[RANK::RANKS]
+    with ThreadPool(torch.get_num_threads()) as pool:
+        errors = zip(own, pool.map(reading_error, own), strict=True)
+    for of_rank in from_all_ranks({path: error for path, error in errors if error}):
+        skipped |= of_rank
+    _report_skipped(skipped)
+    classes: dict[str, list[Path]] = {}
+    for path in paths:
+        if path not in skipped:
+            classes.setdefault(path.relative_to(folder).parts[0], []).append(path)
+    return classes
+
+
+def _report_skipped(reasons: dict[Path, str]) -> None:
+    for path in sorted(reasons):
+        say(f"skipping {str(path)!r}: {reasons[path]}")
+    if reasons:
+        say(f"skipped {len(reasons)} file(s)")

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,13 @@ def join_ranks(timeout_seconds: float = 600) -> torch.device:
 def leave_ranks() -> None:
     if RANKS > 1:
         dist.destroy_process_group()
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    values = [value] * RANKS
+    if RANKS > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def say(text: str) -> None:

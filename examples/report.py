@@ -1,12 +1,34 @@
 """The training example's picture."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 from torch import Tensor
 
 ROWS, COLUMNS = 3, 6
+DEFAULT_FAMILY = "DejaVu Sans"
+
+
+@functools.cache
+def family_with(character: str) -> str | None:
+    """An installed font family that can draw the character."""
+    installed = {font.name for font in font_manager.fontManager.ttflist if font.weight == 400}
+    for family in [DEFAULT_FAMILY, *sorted(installed)]:
+        path = font_manager.findfont(font_manager.FontProperties(family=[family]))
+        font = font_manager.get_font(path)
+        # Last Resort has a box for every character.
+        if not family.startswith("Last Resort") and font.get_char_index(ord(character)):
+            return family
+    return None
+
+
+def caption(class_names: list[str], label: int) -> str:
+    """The start of a class's name, or its number if no installed font can draw that."""
+    name = class_names[label][:12]
+    return name if all(map(family_with, name)) else f"class {label}"
 
 
 def save_report(
@@ -14,8 +36,9 @@ def save_report(
     title: str,
     losses: Sequence[float],
     images: Tensor,
-    truths: list[str],
-    guesses: list[str],
+    class_names: list[str],
+    truths: list[int],
+    guesses: list[int],
 ) -> None:
     """Draws the loss curve beside some images, each with its true class and the predicted one."""
     figure = Figure(figsize=(13, 4.8), layout="constrained")
@@ -30,5 +53,7 @@ def save_report(
     for cell, image, truth, guess in zip(cells, images, truths, guesses, strict=False):
         cell.imshow((image.permute(1, 2, 0) / 2 + 0.5).clamp(0, 1))
         color = "darkgreen" if guess == truth else "firebrick"
-        cell.set_title(f"true {truth:.12}\nguess {guess:.12}", color=color, parse_math=False)
+        lines = f"true {caption(class_names, truth)}", f"guess {caption(class_names, guess)}"
+        families = list(dict.fromkeys(map(family_with, "".join(lines))))
+        cell.set_title("\n".join(lines), color=color, family=families, parse_math=False)
     figure.savefig(path)

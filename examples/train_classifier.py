@@ -28,7 +28,12 @@ ImageSet = Glyphs | ImageFolder
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--data", type=Path, help="a folder with a subfolder of images per class (default: glyphs)")
+    add(
+        "--data",
+        type=Path,
+        help="a folder with a subfolder of images per class, or with train/ and val/ that have "
+        "them (default: glyphs)",
+    )
     add("--image-size", type=int, default=32)
     add("--steps", type=int, default=700)
     add("--batch-size", type=int, default=128, help="over all ranks")
@@ -158,10 +163,10 @@ def held_out_accuracy(model: nn.ModuleDict, images: ImageSet, batch_size: int) -
 
 def main() -> None:
     arguments = parse_arguments()
+    device = join_ranks(arguments.timeout)
     size = arguments.image_size
     images = ImageFolder(size, arguments.data) if arguments.data else Glyphs(size)
     arguments.output.mkdir(parents=True, exist_ok=True)
-    device = join_ranks(arguments.timeout)
     classes = len(images.class_names)
     say(f"{classes} classes, {RANKS} rank(s) on {device.type}")
 
@@ -182,8 +187,9 @@ def main() -> None:
     shown = images.held_out[torch.randperm(len(images.held_out))[: ROWS * COLUMNS]]
     pixels, *ids = predict(model, images, shown)
     if RANK == 0:
-        truths, guesses = ([images.class_names[index] for index in column] for column in ids)
-        save_report(arguments.output / "report.png", result, losses, pixels, truths, guesses)
+        truths, guesses = (column.tolist() for column in ids)
+        path = arguments.output / "report.png"
+        save_report(path, result, losses, pixels, images.class_names, truths, guesses)
         say(f"saved the checkpoint and report.png in {arguments.output}")
     leave_ranks()
 

@@ -16,7 +16,7 @@ STEPS, BATCH, LENGTH = 4, 3, 12
 
 
 def test_matches_one_process(tmp_path):
-    (tmp_path / "text").write_text(TEXT)
+    (tmp_path / "text").write_text(TEXT, "utf-16", newline="\r\n")
     sizes = ["--steps", STEPS, "--batch-size", BATCH, "--sequence-length", LENGTH]
     options = ["--no-dropout", "--new-tokens", 4, "--output", tmp_path / "tuned"]
     run = launch(EXAMPLES / "finetune_language_model.py", 2, tmp_path / "text", *sizes, *options)

@@ -45,7 +45,13 @@ def test_learns_glyphs(tmp_path):
 def test_learns_an_image_folder(tmp_path):
     # Three ranks: one has no class, and one has no held-out image.
     options = [*write_images(tmp_path / "data", 2), "--batch-size", 24, "--output", tmp_path]
-    assert accuracy_of(launch(EXAMPLE, 3, *options, "--steps", 60)) == 100
+    for label in range(2):  # last in their classes, where they would be held out
+        whole = (tmp_path / f"data/colour {label}/1.JPG").read_bytes()
+        (tmp_path / f"data/colour {label}/truncated.jpg").write_bytes(whole[:-50])
+    run = launch(EXAMPLE, 3, *options, "--steps", 60)
+    assert accuracy_of(run) == 100
+    assert run.stdout.count("truncated.jpg") == 2
+    assert run.stdout.index("skipped 4 file(s)") < run.stdout.index("step ")
     alone = launch(EXAMPLE, 1, *options, "--steps", 62, "--resume", "--precision", "bfloat16")
     assert accuracy_of(alone) == 100
     assert "resumed after step 60" in alone.stdout
