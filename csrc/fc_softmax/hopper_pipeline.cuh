@@ -161,8 +161,8 @@ struct Consumer {
     return int64_t{item.block} * kTile + warp() * 16 + threadIdx.x % kWarpSize / 4 + 8 * half;
   }
 
-  TE_PTX void take_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
-  TE_PTX void pass_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
+  TE_PTX void take_turn() const { sync_named_barrier<2 * kWarpgroup>(1 + group); }
+  TE_PTX void pass_turn() const { arrive_at_named_barrier<2 * kWarpgroup>(2 - group); }
 
   TE_PTX void hold(const Stream& stream, const Item& item) {
     const int pairs = stream.features / 2;
@@ -330,9 +330,7 @@ TE_PTX float quad_max(float value) {
 template <class T, class Ring, class Work>
 TE_PTX void run_pipeline(const Stream& stream, const Work& work) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ char shared[];
-  const Ring ring{
-      static_cast<uint32_t>(round_up(__cvta_generic_to_shared(shared), Ring::kAlignment))};
+  const Ring ring{static_cast<uint32_t>(round_up(dynamic_shared_address(), Ring::kAlignment))};
   if (threadIdx.x < Ring::kSlots) {
     init_barrier(ring.filled(threadIdx.x), 1);
     init_barrier(ring.freed(threadIdx.x), kConsumerWarps);
@@ -341,10 +339,10 @@ TE_PTX void run_pipeline(const Stream& stream, const Work& work) {
   __syncthreads();
   const int group = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0) - 1;
   if (group < 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    shrink_registers<24>();
     if (threadIdx.x == 0) produce(ring, stream);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    grow_registers<240>();
     const uint32_t ones = pack_pair<T>(1, 1);
     Consumer<T, Ring> consumer{ring, group, {ones, ones, 0, 0}};
     if (group == 1) consumer.pass_turn();

@@ -1,4 +1,5 @@
 // Hopper's instructions, as functions. Shared memory is addressed by 32-bit offsets.
+// The kernels hold no other assembly, so that tests/emulation can replace this one file.
 #pragma once
 
 #include <cuda.h>
@@ -6,10 +7,36 @@
 #include <cuda_fp16.h>
 
 #include "core/dtype.h"
+#include "fc_softmax/hopper_descriptor.cuh"
 
 namespace torch_ext::fc_softmax::hopper {
 
-#define TE_PTX __device__ __forceinline__
+TE_PTX size_t dynamic_shared_address() {
+  extern __shared__ char shared[];
+  return __cvta_generic_to_shared(shared);
+}
+
+// These two change the number of registers that each thread of the warpgroup has.
+template <int kRegisters>
+TE_PTX void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+TE_PTX void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// A named barrier opens once kCount threads have synced or arrived there. Only the former wait.
+template <int kCount>
+TE_PTX void sync_named_barrier(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kCount) : "memory");
+}
+
+template <int kCount>
+TE_PTX void arrive_at_named_barrier(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kCount) : "memory");
+}
 
 TE_PTX void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
@@ -101,11 +128,6 @@ TE_PTX uint32_t pack_pair(float low, float high) {
   }
 }
 
-template <class T>
-TE_PTX float2 unpack_pair(uint32_t pair) {
-  return {T(pair & 0xffff, T::from_bits()), T(pair >> 16, T::from_bits())};
-}
-
 // Products run in the background, between these.
 TE_PTX void begin_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -125,27 +147,6 @@ template <int kCount>
 TE_PTX void pin(float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
-}
-
-// Where a right operand lies in shared memory. Moving it by 16 bytes adds one to `low`.
-struct Descriptor {
-  uint32_t low;
-  uint32_t high;
-};
-
-// Swizzled rows of 128 bytes. The next 64 columns are `panel` bytes on.
-TE_PTX Descriptor describe_panels(uint32_t address, uint32_t panel) {
-  constexpr uint32_t kSwizzle128 = 1U << 30;
-  return {address / 16 | panel / 16 << 16, 8 * 128 / 16 | kSwizzle128};
-}
-
-// Plain rows of 16 bytes, which serve as both halves of the depth.
-TE_PTX Descriptor describe_strip(uint32_t address) {
-  return {address / 16, 8 * 16 / 16};
-}
-
-TE_PTX Descriptor operator+(Descriptor descriptor, uint32_t bytes) {
-  return {descriptor.low + bytes / 16, descriptor.high};
 }
 
 TE_PTX bool is_elected() {

@@ -23,6 +23,11 @@ __global__ void pack_row_sides(SweepRows args) {
                 target | (grad.softmax < 0 ? kSignBit : 0));
 }
 
+template <class T>
+TE_PTX float2 unpack_pair(uint32_t pair) {
+  return {T(pair & 0xffff, T::from_bits()), T(pair >> 16, T::from_bits())};
+}
+
 // As finish_classes, on the registers, for normalised vectors.
 template <class T, class Worker>
 TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker::kSums], int half,
