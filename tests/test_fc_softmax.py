@@ -243,6 +243,35 @@ def test_errors_are_no_larger_than_eager(device, shape, name, dtype, autocast):
     assert all(ours[key] <= 1.1 * eager[key] for key in eager), (ours, eager)
 
 
+@pytest.mark.parametrize("workspace_mib", [0, 2048])
+@pytest.mark.parametrize("dtype", SIXTEEN_BIT, ids=str)
+@pytest.mark.parametrize("name", ["bias", "softcap", "cosine"])
+@pytest.mark.parametrize("features", [72, 200])
+def test_softmax_term_apart_from_the_targets(device, features, name, dtype, workspace_mib):
+    """The targets' terms dominate a gradient's norm, so here they are kept out of what is compared.
+
+    The targets' vectors lie along feature 0, which no row has. Logits are small, so that every
+    class counts and their own rounding does not.
+    """
+    rows, classes, targets = 133, 301, 5
+    problem = make_problem(rows, features, classes, OPTIONS[name], dtype, device)
+    problem["weight"] /= 4
+    problem["weight"][:targets] = torch.eye(1, features, device=device)
+    problem["input"][:, 0] = 0
+    problem["target"] = torch.arange(rows, device=device) % targets
+    problem |= {"reduction": "sum", "workspace_mib": workspace_mib}
+    problem |= {"cosine_scale": 4.0} if name == "cosine" else {}
+
+    def softmax_terms(grads):
+        terms = [grads["input"][:, 1:], grads["weight"][targets:]]
+        return [*terms, grads["bias"][targets:, None]] if "bias" in grads else terms
+
+    actual, expected = evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem)
+    for ours, exact in zip(softmax_terms(actual), softmax_terms(expected), strict=True):
+        errors = (ours - exact).norm(dim=1) / exact.norm(dim=1)  # for each row or class
+        assert errors.max() < torch.finfo(dtype).eps
+
+
 def test_autocast_takes_mixed_dtypes(device):
     problem = make_problem(10, 16, 100, OPTIONS["bias"], device=device)
     problem["input"] = problem["input"].bfloat16()

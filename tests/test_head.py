@@ -60,14 +60,23 @@ def test_topk(device, rows, classes, k, options, dtype, workspace_mib):
     head = te.DistributedFCSoftmax(
         20, classes, device=device, dtype=dtype, workspace_mib=workspace_mib, **options
     )
-    input = torch.randn(rows, 20, device=device, dtype=dtype, requires_grad=True)
+
+    def draw_vectors(count):
+        """Their norms are 64 times 1, 3 or 5, so that no dtype rounds them, normalised or not."""
+        entries = [30, 26, 23, 21, 19, 17, 15, 13, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0]
+        shuffled = torch.tensor(entries)[torch.rand(count, 20).argsort()]
+        signs, sizes = torch.randn(count, 20).sign(), 2 * torch.randint(3, (count, 1)) + 1
+        return (shuffled * signs * sizes / 128).to(device, dtype)
+
+    head.weight.detach().copy_(draw_vectors(classes))
+    input = draw_vectors(rows).requires_grad_()
     log_probs, ids = head.topk(input, k)
 
     bias = None if head.bias is None else head.bias.detach().double()
     layer = input.detach().double(), head.weight.detach().double(), bias
     logits = reference.logits(*layer, head.softcap, head.cosine_scale)
     expected = logits.log_softmax(1)
-    close = {"rtol": 0, "atol": TOLERANCE[dtype] * (head.cosine_scale or 4) / 4}
+    close = {"rtol": 0, "atol": TOLERANCE[log_probs.dtype] * (head.cosine_scale or 4) / 4}
     assert not log_probs.requires_grad
     torch.testing.assert_close(log_probs.double(), expected.topk(k).values, **close)
     torch.testing.assert_close(log_probs.double(), expected.gather(1, ids), **close)
