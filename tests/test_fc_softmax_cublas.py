@@ -7,21 +7,19 @@ import torch_ext as te
 from tests.conftest import EMULATED
 from tests.emulation.cards import choose_card
 from tests.fc_softmax_helpers import (
+    CUDA_DEVICE,
     OPTIONS,
     TOLERANCE,
     assert_near,
     evaluate,
     evaluate_exactly,
     make_problem,
+    needs_cuda_kernels,
     relative_error,
     under_autocast,
 )
 
-pytestmark = [
-    pytest.mark.kernels,
-    pytest.mark.skipif(not (EMULATED or torch.cuda.is_available()), reason="needs a GPU"),
-]
-DEVICE = "cpu" if EMULATED else "cuda"
+pytestmark = needs_cuda_kernels
 FLAGS = torch.backends.cuda.matmul
 
 
@@ -54,22 +52,22 @@ def shapes_of_products(step):
 
 
 def test_float32_results_are_refused(refused_dtype):
-    factor = torch.ones(8, 8, dtype=refused_dtype, device=DEVICE)
-    out = torch.zeros(8, 8, device=DEVICE)
+    factor = torch.ones(8, 8, dtype=refused_dtype, device=CUDA_DEVICE)
+    out = torch.zeros(8, 8, device=CUDA_DEVICE)
     with pytest.raises(RuntimeError, match=r"capability 8\.0|(?i:fp16_?accumulation)"):
         torch.addmm(out, factor, factor, torch.float32, out=out)
 
 
 @pytest.mark.parametrize("name", ["bias", "arcface"])
 def test_loss_works_all_the_same(refused_dtype, name):
-    problem = make_problem(20, 136, 700, OPTIONS[name], device=DEVICE) | {"workspace_mib": 0.1}
-    actual = evaluate(under_autocast(te.fc_softmax_loss, DEVICE, refused_dtype), problem)
+    problem = make_problem(20, 136, 700, OPTIONS[name], device=CUDA_DEVICE) | {"workspace_mib": 0.1}
+    actual = evaluate(under_autocast(te.fc_softmax_loss, CUDA_DEVICE, refused_dtype), problem)
     assert_near(actual, evaluate_exactly(problem), TOLERANCE[refused_dtype])
 
 
 def test_topk_works_all_the_same(refused_dtype):
-    head = te.DistributedFCSoftmax(24, 300, device=DEVICE, dtype=refused_dtype)
-    input = torch.randn(9, 24, device=DEVICE, dtype=refused_dtype)
+    head = te.DistributedFCSoftmax(24, 300, device=CUDA_DEVICE, dtype=refused_dtype)
+    input = torch.randn(9, 24, device=CUDA_DEVICE, dtype=refused_dtype)
     log_probs, _ = head.topk(input, 5)
     expected = head.to_linear().double()(input.double()).log_softmax(1).topk(5).values
     torch.testing.assert_close(log_probs.double(), expected, rtol=0, atol=1e-5)
@@ -77,7 +75,7 @@ def test_topk_works_all_the_same(refused_dtype):
 
 def test_float32_copies_keep_to_the_workspace(refused_dtype):
     rows, features = 16, 8
-    problem = make_problem(rows, features, 8192, {"softcap": 5.0}, refused_dtype, DEVICE)
+    problem = make_problem(rows, features, 8192, {"softcap": 5.0}, refused_dtype, CUDA_DEVICE)
     problem["workspace_mib"] = 0.25
     shapes = shapes_of_products(lambda: evaluate(te.fc_softmax_loss, problem, ["input"]))
     widest = max(map(max, shapes))
@@ -92,7 +90,7 @@ def test_float32_products_follow_the_tf32_flag(monkeypatch, precision, low, high
     elif torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs a GPU with TF32")
     FLAGS.fp32_precision = precision
-    problem = make_problem(64, 128, 512, device=DEVICE)
+    problem = make_problem(64, 128, 512, device=CUDA_DEVICE)
     problem["target"] %= 8
     actual, expected = evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem)
     assert_near(actual, expected, high)
@@ -103,19 +101,19 @@ def test_float32_products_follow_the_tf32_flag(monkeypatch, precision, low, high
 @pytest.mark.parametrize(("rows", "workspace_mib"), [(320, 1.05), (16, 1.05), (16, 0.1)])
 def test_logits_are_kept_before_the_copy_of_a_wide_weight(rows, workspace_mib):
     features, classes = 520, 512
-    problem = make_problem(rows, features, classes, device=DEVICE)
+    problem = make_problem(rows, features, classes, device=CUDA_DEVICE)
     problem["workspace_mib"] = workspace_mib
     actual = {}
-    loss = under_autocast(te.fc_softmax_loss, DEVICE, torch.bfloat16)
+    loss = under_autocast(te.fc_softmax_loss, CUDA_DEVICE, torch.bfloat16)
     shapes = shapes_of_products(lambda: actual.update(evaluate(loss, problem)))
     assert sum(a * b * c for a, b, c in shapes) == 3 * rows * features * classes
     assert_near(actual, evaluate_exactly(problem), TOLERANCE[torch.bfloat16])
 
 
 def test_what_is_kept_puts_no_bound_on_an_exported_batch():
-    head = te.DistributedFCSoftmax(520, 512, device=DEVICE, workspace_mib=3, bias=False)
+    head = te.DistributedFCSoftmax(520, 512, device=CUDA_DEVICE, workspace_mib=3, bias=False)
     head.weight = torch.nn.Parameter(head.weight.detach().T.contiguous().T)  # it needs a copy
-    problem = make_problem(4, 520, 512, device=DEVICE)
+    problem = make_problem(4, 520, 512, device=CUDA_DEVICE)
     input, target = problem["input"], problem["target"]
     unbounded = {0: torch.export.Dim("rows")}
     program = torch.export.export(head, (input, target), dynamic_shapes=(unbounded, unbounded))

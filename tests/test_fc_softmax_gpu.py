@@ -1,4 +1,4 @@
-"""What only a real GPU shows: Hopper's kernels, streams, graphs and sizes past 2^31."""
+"""What only a real GPU shows: streams, graphs, peak memory and sizes past 2^31."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ import torch_ext as te
 from tests.conftest import needs_gpu
 from tests.fc_softmax_helpers import (
     ARCFACE,
-    OPTIONS,
     TOLERANCE,
     assert_near,
     evaluate,
@@ -17,37 +16,6 @@ from tests.fc_softmax_helpers import (
 )
 
 pytestmark = needs_gpu
-
-
-@pytest.mark.parametrize("workspace_mib", [6, 2048])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["weighted", "arcface"])
-@pytest.mark.parametrize("features", [24, 64, 101, 128, 200, 384, 512, 520])
-def test_every_width(features, name, dtype, workspace_mib):
-    problem = make_problem(333, features, 20011, OPTIONS[name], dtype, "cuda")
-    problem |= {"reduction": "none", "workspace_mib": workspace_mib}
-    actual, expected = evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem)
-    assert_near(actual, expected, TOLERANCE[dtype])
-    # The targets' terms would hide an error in the other classes'.
-    others = ~torch.isin(torch.arange(20011, device="cuda"), problem["target"])
-    assert relative_error(actual["weight"][others], expected["weight"][others]) < TOLERANCE[dtype]
-
-
-@pytest.mark.parametrize("features", [128, 256])
-def test_more_row_blocks_than_multiprocessors(features):
-    problem = make_problem(40000, features, 700, OPTIONS["bias"], torch.bfloat16, "cuda")
-    assert_near(evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem), 2e-2)
-
-
-@pytest.mark.parametrize("shift", [-200.0, 200.0])
-@pytest.mark.parametrize("features", [128, 512])
-def test_some_rows_far_from_zero(features, shift):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("elsewhere such logits are rounded to bfloat16, as in eager PyTorch")
-    problem = make_problem(500, features, 3000, OPTIONS["bias"], torch.bfloat16, "cuda")
-    problem["weight"][:, 0] = 1
-    problem["input"][130:140, 0] = shift
-    assert_near(evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem), 1e-2)
 
 
 @pytest.mark.parametrize("features", [64, 256, 640])

@@ -1,12 +1,8 @@
-// Launches Hopper's kernels. They need a real GPU: compiled as C++, they report that they are
-// absent.
+// Launches Hopper's kernels.
 #include "core/cuda_helpers.h"
-#include "fc_softmax/hopper_kernels.h"
-
-#ifdef __CUDACC__
 #include "fc_softmax/hopper_classes.cuh"
+#include "fc_softmax/hopper_kernels.h"
 #include "fc_softmax/hopper_rows.cuh"
-#endif
 
 namespace torch_ext {
 namespace fc_softmax::hopper {
@@ -53,7 +49,6 @@ __global__ void check_references(CheckReferences args) {
   args.block_flags[row / kTile] = 1;
 }
 
-#ifdef __CUDACC__
 // The build turns every 9.0 target into 9.0a.
 constexpr bool kBuilt = [] {
   constexpr int kTargets[] = {__CUDA_ARCH_LIST__};
@@ -98,15 +93,22 @@ Stream make_stream(const Operands& operands, bool streams_classes) {
           .splits = 1};
 }
 
+#ifdef __CUDACC__
+template <class Kernel, class... Args>
+void start_with_shared_memory(Kernel kernel, dim3 grid, dim3 block, int bytes,
+                              const CudaContext& context, const Args&... args) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  kernel<<<grid, block, bytes, context.stream>>>(args...);
+  check_cuda(cudaGetLastError());
+}
+#endif
+
 template <class Ring, class Kernel, class... Args>
 void start_pipeline(Kernel kernel, const CudaContext& context, const Stream& stream,
                     const Args&... args) {
-  check_cuda(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Ring::kBytes));
   const int64_t items = ceil_div(stream.held_count, kTile) * stream.splits;
-  kernel<<<std::min<int64_t>(items, context.multiprocessors), kThreads, Ring::kBytes,
-           context.stream>>>(stream, args...);
-  check_cuda(cudaGetLastError());
+  start_with_shared_memory(kernel, std::min<int64_t>(items, context.multiprocessors), kThreads,
+                           Ring::kBytes, context, stream, args...);
 }
 
 // Calls body(T{}, panels) with the fewest of kChoices panels that cover the features.
@@ -153,13 +155,6 @@ void start(const SweepRows& args, const CudaContext& context) {
     start_pipeline<SumRing<kPanels>>(sum_rows<decltype(type), kPanels>, context, stream, args);
   });
 }
-#else
-constexpr bool kBuilt = false;
-
-void start(const Operands& /*args*/, const CudaContext& /*context*/) {
-  throw std::logic_error("torch_ext: Hopper's kernels cannot run on the host");
-}
-#endif
 
 }  // namespace
 }  // namespace fc_softmax::hopper

@@ -29,6 +29,7 @@
 #undef CUDA_KERNEL_ASSERT
 #define CUDA_KERNEL_ASSERT(condition) \
   if (!(condition)) throw std::runtime_error("device-side assert triggered: " #condition)
+#define __builtin_assume CUDA_KERNEL_ASSERT
 
 namespace torch_ext {
 
@@ -163,6 +164,12 @@ T __ldg(const T* at) {
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
+struct alignas(16) int4 {
+  int x, y, z, w;
+};
+struct alignas(8) float2 {
+  float x, y;
+};
 inline void __stwb(uint4* at, uint4 value) {
   *at = value;
 }
@@ -179,6 +186,14 @@ inline int __ffs(unsigned bits) {
 inline unsigned __umulhi(unsigned a, unsigned b) {
   return uint64_t{a} * b >> 32;
 }
+inline int __float_as_int(float value) {
+  return std::bit_cast<int>(value);
+}
+inline float __int_as_float(int bits) {
+  return std::bit_cast<float>(bits);
+}
+using std::isinf;
+using std::min;
 inline float __fdividef(float a, float b) {
   return a / b;
 }

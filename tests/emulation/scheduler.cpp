@@ -48,11 +48,6 @@ dim3 position(uint64_t index, dim3 extent) {
   return dim3(index % extent.x, index / extent.x % extent.y, index / extent.x / extent.y);
 }
 
-[[noreturn]] void abort_with(const char* message) {
-  std::fprintf(stderr, "CUDA emulation: %s\n", message);
-  std::abort();
-}
-
 // NOLINTNEXTLINE(bugprone-random-generator-seed): a failure has to repeat.
 class Scheduler {
  public:
@@ -76,7 +71,18 @@ class Scheduler {
     }
   }
 
-  int lane() const { return static_cast<int>(current_ % kLanes); }
+  int thread() const { return static_cast<int>(current_); }
+  int lane() const { return thread() % kLanes; }
+
+  void sleep_among(Sleepers& sleepers) {
+    sleepers.push_back(current_);
+    wait();
+  }
+
+  void wake(Sleepers& sleepers) {
+    released_.insert(released_.begin(), sleepers.begin(), sleepers.end());
+    sleepers.clear();
+  }
 
   int count_in_block(bool vote) {
     at_barrier_.push_back(current_);
@@ -108,7 +114,7 @@ class Scheduler {
     for (Thread& thread : threads_) thread.returned = false;
     running_ = threads_.size();
     switch_to(next());
-    if (running_ != 0) abort_with("deadlock: a block's threads wait at different barriers");
+    if (running_ != 0) abort_with("deadlock: every thread of a block waits for another");
   }
 
   Coroutine* next() {
@@ -238,6 +244,11 @@ class Scheduler {
 
 }  // namespace
 
+void abort_with(const char* message) {
+  std::fprintf(stderr, "CUDA emulation: %s\n", message);
+  std::abort();
+}
+
 void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel) {
   const uint64_t threads = uint64_t{block.x} * block.y * block.z;
   if (threads == 0 || threads > 1024 || block.z > 64 || grid.x > INT32_MAX || grid.y > 65535 ||
@@ -249,6 +260,18 @@ void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel) {
 
 int lane() {
   return Scheduler::instance().lane();
+}
+
+int thread_in_block() {
+  return Scheduler::instance().thread();
+}
+
+void sleep_among(Sleepers& sleepers) {
+  Scheduler::instance().sleep_among(sleepers);
+}
+
+void wake(Sleepers& sleepers) {
+  Scheduler::instance().wake(sleepers);
 }
 
 int count_in_block(bool vote) {
