@@ -152,7 +152,9 @@ def test_abort_ends_a_wait():
 
 # Ranks of the fork server skip the interpreter's shutdown, so these are forked from a new one.
 ENDINGS = """
-import os, signal, sys, time, torch, torch.distributed as dist, torch_ext
+import gc, os, signal, sys, time, torch, torch.distributed as dist, torch_ext
+
+gc.freeze()  # or collecting the imports would take most of the time
 
 def raises():
     raise KeyError

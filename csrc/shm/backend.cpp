@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include <atomic>
+#include <tuple>
 #include <utility>
 
 #include "shm/channel.h"
@@ -80,6 +81,16 @@ void wait_for_end(c10d::Work& work) {
     work.wait();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
   }
+}
+
+// What ends a group's pending work. It keeps neither part alive until it is called.
+std::function<void()> aborter(const std::shared_ptr<Channel>& channel, const BackendPtr& gloo) {
+  return [weak_channel = std::weak_ptr(channel),
+          weak_gloo = c10::weak_intrusive_ptr<c10d::Backend>(gloo)] {
+    if (const auto channel = weak_channel.lock()) channel->abort();
+    // Gloo cannot abort, and its destructor would wait for what was forwarded to it. So it leaks.
+    std::ignore = weak_gloo.lock().release();
+  };
 }
 
 // Without a channel, every call goes straight to Gloo.
@@ -262,11 +273,10 @@ class Backend final : public c10d::Backend {
   }
 
   void shutdown() override {
-    if (!python_is_handling_exception()) {
+    if (python_is_handling_exception()) {
+      sequencer_->drain_or_abort(Sequencer::Clock::now() + kExceptionGrace);
+    } else {
       sequencer_->drain();
-    } else if (!sequencer_->drain_or_abort(Sequencer::Clock::now() + kExceptionGrace)) {
-      // Gloo cannot abort, and its destructor would wait for what was forwarded to it.
-      c10::raw::intrusive_ptr::incref(gloo_.get());
     }
     gloo_->shutdown();
   }
@@ -328,10 +338,7 @@ class Backend final : public c10d::Backend {
 
   BackendPtr gloo_;
   std::shared_ptr<Channel> channel_;
-  std::shared_ptr<Sequencer> sequencer_ =
-      std::make_shared<Sequencer>([weak = std::weak_ptr(channel_)] {
-        if (const auto channel = weak.lock()) channel->abort();
-      });
+  std::shared_ptr<Sequencer> sequencer_ = std::make_shared<Sequencer>(aborter(channel_, gloo_));
   std::atomic<milliseconds> timeout_;
   StartedWork started_;
 };

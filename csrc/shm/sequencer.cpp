@@ -54,11 +54,10 @@ void Sequencer::drain() {
   progressed_.wait(lock, [&] { return unfinished_ == 0; });
 }
 
-bool Sequencer::drain_or_abort(Clock::time_point deadline) {
-  if (drain_until(deadline)) return true;
+void Sequencer::drain_or_abort(Clock::time_point deadline) {
+  if (drain_until(deadline)) return;
   abort_();
   drain_until(Clock::now() + kUnwindTime);
-  return false;
 }
 
 void Sequencer::close() {

@@ -30,12 +30,12 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void submit(Body body, Completion completion);
   // Returns once all submitted work has been run and destroyed.
   void drain();
-  // As drain(), but aborts the work that is unfinished at `deadline`, and then returns false.
-  bool drain_or_abort(Clock::time_point deadline);
+  // As drain(), but aborts the work that is unfinished at `deadline`.
+  void drain_or_abort(Clock::time_point deadline);
   // Lets the threads end when the work runs out.
   void close();
 
-  // The same for every sequencer that this process made.
+  // drain_or_abort() for every sequencer that this process made.
   static void drain_or_abort_all(Clock::time_point deadline);
 
  private:
