@@ -1,6 +1,7 @@
 """torch_ext.accelerate.prepare and the Transformers Trainer, with the real packages."""
 
 from datetime import timedelta
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -192,3 +193,43 @@ def use_transformers(rank, size, folder):
 
 def test_the_trainer_and_pretrained_models(tmp_path):
     run_job(2, use_transformers, tmp_path)
+
+
+def follow_the_trainers_recipe(rank, size, folder, checkpoint):
+    """Runs the manual's classes on rows of which a third are ignored, unevenly over the ranks."""
+    page = (Path(__file__).parents[1] / "docs" / "tools.md").read_text()
+    recipe = page[page.index("import torch\nimport transformers") : page.index("\narguments = ")]
+    exec(recipe, names := {"__name__": "__main__"})
+    arguments = names["transformers"].TrainingArguments(
+        folder,
+        use_cpu=True,
+        max_steps=4,
+        save_steps=2,
+        per_device_train_batch_size=ROWS // size,
+        gradient_accumulation_steps=2,
+        learning_rate=0.05,
+        adam_epsilon=1e-3,
+        max_grad_norm=MAX_NORM,
+        train_sampling_strategy="sequential",
+        disable_tqdm=True,
+    )
+    torch.manual_seed(0)
+    inputs, labels = torch.randn(8 * ROWS, 32), torch.randint(1001, (8 * ROWS,))
+    labels[torch.rand(8 * ROWS) < 0.3] = -100
+    state = {"backbone": torch.nn.Linear(32, 16), "head": torch.nn.Linear(16, 1001)}
+    model = names["Model"]()
+    model.load_state_dict(torch.nn.ModuleDict(state).state_dict())
+    te.exclude_from_ddp(model)
+    rows = [{"input": x, "labels": int(y)} for x, y in zip(inputs, labels, strict=True)]
+    names["Trainer"](model, arguments, train_dataset=rows).train(checkpoint)
+
+
+def test_the_trainers_recipe_resumes_and_follows_one_process(tmp_path):
+    run_job(1, follow_the_trainers_recipe, tmp_path / "alone", None)
+    run_job(2, follow_the_trainers_recipe, tmp_path / "first", None)
+    run_job(2, follow_the_trainers_recipe, tmp_path / "last", str(tmp_path / "first/checkpoint-2"))
+    alone, *others = (
+        safetensors.torch.load_file(tmp_path / name / "checkpoint-4" / "model.safetensors")
+        for name in ("alone", "first", "last")
+    )
+    assert_close(others, [alone] * 2, **CLOSE)

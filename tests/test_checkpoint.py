@@ -270,10 +270,15 @@ def fail_on_one_rank(rank, size, folder):
     assert rank != 1 or not any((folder / "elsewhere").iterdir())
     with pytest.raises(ValueError, match=r"dtype or shape of model/head\.weight differs"):
         te.save_checkpoint(folder, make_model().to(torch.half if rank else torch.bfloat16))
-    adafactor = torch.optim.Adafactor(model.parameters())
-    adafactor.step()
-    with pytest.raises(ValueError, match=r"'row_var' of head\.weight cannot be resharded"):
-        te.save_checkpoint(folder, model, adafactor)
+    factored = torch.optim.SGD(model.parameters())
+    factored.state[model.head.weight]["col_var"] = torch.ones(1, 8)
+    with pytest.raises(ValueError, match=r"'col_var' of head\.weight cannot be resharded"):
+        te.save_checkpoint(folder, model, factored)
+    by_rows, loaded = (torch.optim.SGD(model.parameters()) for _ in range(2))
+    by_rows.state[model.head.weight]["row_sum"] = model.head.weight.detach().sum(1)
+    te.save_checkpoint(folder / "rows", model, by_rows)
+    te.load_checkpoint(folder / "rows", model, loaded)
+    assert torch.equal(loaded.state[model.head.weight]["row_sum"], model.head.weight.sum(1))
     optimizers[0].state[model.head.weight]["step"] += rank
     with pytest.raises(ValueError, match=r"head\.weight/step differs between ranks"):
         te.save_checkpoint(folder, model, optimizers)
