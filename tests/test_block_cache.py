@@ -1,11 +1,16 @@
 """The memory behind the ops' large CPU tensors."""
 
 import io
+import re
+import resource
+from pathlib import Path
 
+import pytest
 import torch
 
 import torch_ext as te
 from benchmarks.memory import peak_bytes
+from tests.ranks import run_ranks
 
 
 def output(mebibytes, value=1.0):
@@ -30,6 +35,39 @@ def test_changing_sizes_do_not_pile_up():
             output(40 * 0.8 ** (turn % 10))
 
     assert peak_bytes(step, "cpu") < 64 << 20
+
+
+def allocate_under_a_limit(rank, size, limit, counter):
+    output(1)
+    in_use = int(re.findall(rf"{counter}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+    held = output(20), output(100)
+    del held
+    resource.setrlimit(limit, (in_use + (128 << 20), resource.getrlimit(limit)[1]))
+    for mebibytes in 24, 80, 100, 70, 12:
+        assert output(mebibytes, 2.0)[-1] == 2
+        torch.empty(100 << 20, dtype=torch.uint8)
+    with pytest.raises(torch.OutOfMemoryError, match="cannot allocate"):
+        output(200)
+    assert output(120, 3.0)[-1] == 3
+
+
+@pytest.mark.parametrize(
+    ("limit", "counter"), [(resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")]
+)
+def test_kept_blocks_give_way_under_ulimit(limit, counter):
+    run_ranks(1, allocate_under_a_limit, limit, counter)
+
+
+@pytest.mark.parametrize("mebibytes", [0.01, 1, 20])
+def test_lazy_clones(mebibytes):
+    original = output(mebibytes)
+    address = original.data_ptr()
+    clone, dropped = original._lazy_clone(), original._lazy_clone()
+    del dropped
+    original.add_(1)
+    assert clone.add_(2).data_ptr() == address  # the last owner takes the block over
+    assert original.eq(2).all()
+    assert clone.eq(3).all()
 
 
 def test_outputs_are_ordinary_tensors():

@@ -3,12 +3,14 @@
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <torch/library.h>
 
 #include <algorithm>
 #include <list>
 #include <memory>
 #include <mutex>
+#include <unordered_map>
 
 namespace torch_ext {
 namespace {
@@ -44,6 +46,15 @@ struct Block {
   void* data;
 };
 
+// `ulimit -v` and `ulimit -d` count kept blocks, whether or not the system has their pages back.
+bool is_address_space_limited() {
+  const auto is_limited = [](auto resource) {
+    rlimit limit{};
+    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  };
+  return is_limited(RLIMIT_AS) || is_limited(RLIMIT_DATA);
+}
+
 class BlockCache final : public c10::Allocator {
  public:
   static BlockCache& instance() {
@@ -53,9 +64,9 @@ class BlockCache final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes < kSmallestBlock) return c10::GetCPUAllocator()->allocate(bytes);
-    Block* block = take(bytes).release();
-    c10::profiledCPUMemoryReporter().New(block->data, bytes);
-    return {block->data, block, release, c10::kCPU};
+    void* data = take(bytes);
+    c10::profiledCPUMemoryReporter().New(data, bytes);
+    return {data, data, release, c10::kCPU};  // copy-on-write accepts no other context
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -65,7 +76,7 @@ class BlockCache final : public c10::Allocator {
   void empty() {
     const std::lock_guard lock(mutex_);
     peak_bytes_ = live_bytes_;
-    shrink_to(live_bytes_);
+    keep_at_most(0);
   }
 
  private:
@@ -74,7 +85,7 @@ class BlockCache final : public c10::Allocator {
     pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
   }
 
-  std::unique_ptr<Block> take(size_t bytes) {
+  void* take(size_t bytes) {
     const std::lock_guard lock(mutex_);
     const auto fits = [&](const auto& block) {
       return block->bytes >= bytes && block->bytes - bytes <= bytes / 8;
@@ -85,32 +96,53 @@ class BlockCache final : public c10::Allocator {
       kept_.erase(found);
       kept_bytes_ -= block->bytes;
     } else {
-      block = std::make_unique<Block>(bytes);
+      block = map(bytes);
     }
-    live_bytes_ += block->bytes;
+    const Block& live = *live_.emplace(block->data, std::move(block)).first->second;
+    live_bytes_ += live.bytes;
     peak_bytes_ = std::max(peak_bytes_, live_bytes_);
-    shrink_to(peak_bytes_ +
-              std::max(peak_bytes_ / 4, kLeastRoom));  // with room for a step's temporaries
-    return block;
+    return live.data;
   }
 
-  void shrink_to(size_t total) {
-    for (; live_bytes_ + kept_bytes_ > total; kept_.pop_back()) kept_bytes_ -= kept_.back()->bytes;
+  std::unique_ptr<Block> map(size_t bytes) {
+    const size_t live = live_bytes_ + bytes;
+    const size_t peak = std::max(peak_bytes_, live);
+    keep_at_most(peak - live + std::max(peak / 4, kLeastRoom));  // room for a step's temporaries
+    try {
+      return std::make_unique<Block>(bytes);
+    } catch (const c10::OutOfMemoryError&) {
+      keep_at_most(0);
+      return std::make_unique<Block>(bytes);
+    }
   }
 
-  static void release(void* context) {
-    std::unique_ptr<Block> block(static_cast<Block*>(context));
-    c10::profiledCPUMemoryReporter().Delete(block->data);
-    if (block->bytes >= kSmallestReclaimable) block->advise(MADV_FREE);
-    BlockCache& cache = instance();
-    const std::lock_guard lock(cache.mutex_);
-    cache.live_bytes_ -= block->bytes;
-    cache.kept_bytes_ += block->bytes;
-    cache.kept_.push_front(std::move(block));
+  void keep_at_most(size_t bytes) {
+    for (; kept_bytes_ > bytes; kept_.pop_back()) kept_bytes_ -= kept_.back()->bytes;
+  }
+
+  void keep(void* data) {
+    std::unique_lock lock(mutex_);
+    std::unique_ptr<Block> block = std::move(live_.extract(data).mapped());
+    if (block->bytes >= kSmallestReclaimable) {
+      lock.unlock();  // this takes long
+      block->advise(MADV_FREE);
+      lock.lock();
+    }
+    live_bytes_ -= block->bytes;
+    kept_bytes_ += block->bytes;
+    kept_.push_front(std::move(block));
+    // PyTorch's allocator would fail for want of what lies unused here.
+    if (kept_bytes_ > kLeastRoom && is_address_space_limited()) keep_at_most(kLeastRoom);
+  }
+
+  static void release(void* data) {
+    c10::profiledCPUMemoryReporter().Delete(data);
+    instance().keep(data);
   }
 
   std::mutex mutex_;
-  std::list<std::unique_ptr<Block>> kept_;  // the newest first
+  std::unordered_map<void*, std::unique_ptr<Block>> live_;  // by their data
+  std::list<std::unique_ptr<Block>> kept_;                  // the newest first
   size_t kept_bytes_ = 0;
   size_t live_bytes_ = 0;
   size_t peak_bytes_ = 0;

@@ -4,7 +4,7 @@
 // a virtual machine that hands free pages back to its host. So blocks ask for huge pages, and freed
 // ones are kept for the next call. Kept and live blocks together stay within the most that was live
 // at once plus a quarter or 16 MiB, and the system may take back the pages of a large kept block
-// whenever it needs them.
+// whenever it needs them. Where the address space is limited, at most 16 MiB are kept.
 #pragma once
 
 #include <c10/core/Allocator.h>
