@@ -68,6 +68,18 @@ def test_every_cut(shape, dtype):
             assert_near(actual, {key: expected[key] for key in actual}, TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(630, 320, 1300), (1300, 320, 490), (90, 2100, 700)], ids=str)
+def test_threads_that_share_their_sums(shape, dtype):
+    """On so many threads, the limit on scratch memory shortens the pieces and makes teams."""
+    for name, workspace_mib, count in ("weighted", 2048, 29), ("all_cosine", 1, 64):
+        problem = {**make_problem(*shape, OPTIONS[name], dtype), "workspace_mib": workspace_mib}
+        with threads(count):
+            actual, again = (evaluate(te.fc_softmax_loss, problem) for _ in range(2))
+        assert_near(actual, evaluate_exactly(problem), TOLERANCE[dtype])
+        torch.testing.assert_close(again, actual, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("rows", [3, 60])
 @pytest.mark.parametrize("change", ["threads", "strides", "products"])
 def test_backward_under_other_conditions_than_forward(change, rows):

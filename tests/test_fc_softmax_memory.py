@@ -27,6 +27,38 @@ def test_workspace_cap(features, classes, options):
     assert peak - problem["weight"].nbytes < 64 << 20
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "workspace_mib", "threads"),
+    [
+        ((2048, 256, 4096), torch.float32, 2048, 96),
+        ((4096, 256, 2048), torch.float32, 8, 128),
+        ((2048, 256, 4096), torch.bfloat16, 0, 128),
+        ((64, 4096, 4096), torch.float32, 2048, 128),
+    ],
+    ids=str,
+)
+def test_scratch_on_many_threads(shape, dtype, workspace_mib, threads):
+    """The bound is the one in docs/fc_softmax.md."""
+    torch.set_num_threads(threads)
+    rows, features, classes = shape
+    problem = {**make_problem(*shape, dtype=dtype), "workspace_mib": workspace_mib}
+    problem["target"].clamp_min_(0)
+
+    def loss(**arguments):
+        result = te.fc_softmax_loss(**arguments)
+        te.empty_cache()  # what the cache keeps has a limit of its own
+        return result
+
+    evaluate(loss, problem)  # starts the threads
+    peak = peak_bytes(lambda: evaluate(loss, problem), "cpu")
+
+    logits = rows * classes * dtype.itemsize
+    gradients = problem["input"].nbytes + problem["weight"].nbytes
+    kept = min(workspace_mib << 20, logits * 17 // 16)
+    copies = 4 * min(rows, classes) * features * 4
+    assert peak - gradients < kept + copies + max(16 << 20, logits + gradients // 4)
+
+
 def test_nothing_is_kept_without_gradients():
     problem = make_problem(1024, 128, 50_000)
     assert peak_bytes(lambda: te.fc_softmax_loss(**problem), "cpu") < 32 << 20

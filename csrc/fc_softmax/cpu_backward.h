@@ -18,6 +18,7 @@ struct BackwardOutputs {
   // Where the rows are the short side, their targets' terms are summed apart. Among the many small
   // terms of a long sweep, so large a one would cost digits.
   Sums<A> target_terms;
+  c10::ArrayRef<Sums<A>> team_sums;  // over the short side
 };
 
 template <class Products>
@@ -34,17 +35,23 @@ class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
   BackwardWorker(const Shared<Products>& shared, int64_t index, const BackwardOutputs<A>& outputs)
       : Base(shared, index),
         outputs_(outputs),
-        row_sums_(sums_for(plan_.rows, outputs.rows, shared.scratch)),
-        class_sums_(sums_for(plan_.classes, outputs.classes, shared.scratch)),
+        row_sums_(sums_for(plan_.rows, outputs.rows, index, shared.scratch)),
+        class_sums_(sums_for(plan_.classes, outputs.classes, index, shared.scratch)),
         narrowed_(shared.scratch.template take_if<A>(
             kPerUnit > 1, plan_.block_pitch * this->block_rows() / kPerUnit)) {}
 
-  const Sums<A>& short_sums() const { return plan_.rows.is_long ? class_sums_ : row_sums_; }
-
  private:
-  Sums<A> sums_for(const Side& side, const Gradient<A>& gradient, Scratch& scratch) const {
-    return {scratch.take_if<A>(gradient.vectors.data != nullptr, side.held() * plan_.pitch),
-            scratch.take_if<double>(gradient.bias != nullptr, side.held()), plan_.pitch};
+  Sums<A> sums_for(const Side& side, const Gradient<A>& gradient, int64_t index,
+                   Scratch& scratch) const {
+    return side.is_long ? gradient.take_sums(side.held(), plan_.pitch, scratch)
+                        : outputs_.team_sums[index / plan_.team_size];
+  }
+
+  // Whether the current block adds to this side's sums, or else starts them. A team's are zeroed.
+  bool accumulates(const Side& side) const {
+    if (side.is_long) return this->part_.begin != this->start_;
+    const Range share = plan_.rows.is_long ? share_.rows : share_.classes;
+    return plan_.team_size > 1 || this->piece_.begin != share.begin;
   }
 
   const Gradient<A>& long_gradient() const {
@@ -134,7 +141,7 @@ class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
     const Matrix& weight = plan_.sweep.weight;
     const Matrix by_feature{weight.only(block.classes.begin).data, weight.dtype,
                             weight.column_stride, 1};
-    const bool accumulate = block.classes.begin != share_.classes.begin;
+    const bool accumulate = accumulates(plan_.rows);
     dispatch_stored<A>(weight.dtype, [&]<class T>(T /*type*/) {
       for (int64_t first = 0; first < plan_.features; first += kLanes<A>) {
         const Strip<T> strip(by_feature, Range{0, plan_.features}.piece_at(first, kLanes<A>),
@@ -164,21 +171,15 @@ class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
       }
     }
     Products::multiply({height(block), plan_.width, depth, pitch, classes_.right_pitch(),
-                        plan_.pitch, block.classes.begin != share_.classes.begin},
+                        plan_.pitch, accumulates(plan_.rows)},
                        kPerUnit > 1 ? narrowed_ : block_, classes_.right(block.classes.begin),
                        row_sums_.vector(block.rows.begin), this->ahead_);
   }
 
   void add_to_classes(Block block) {
     const int64_t pitch = plan_.block_pitch;
-    ProductShape shape{block.classes.size(),
-                       plan_.width,
-                       height(block) / kPerUnit,
-                       1,
-                       rows_.right_pitch(),
-                       plan_.pitch,
-                       block.rows.begin != share_.rows.begin,
-                       pitch};
+    ProductShape shape{block.classes.size(), plan_.width, height(block) / kPerUnit,   1,
+                       rows_.right_pitch(),  plan_.pitch, accumulates(plan_.classes), pitch};
     if constexpr (kPerUnit > 1) {  // whose left operand has to be row-major
       shape.rows = width(block);
       shape.a_stride = this->block_rows() / kPerUnit;
@@ -202,7 +203,7 @@ class BackwardWorker : public Worker<Products, BackwardWorker<Products>> {
   void add_to_bias(Block block) {
     double* sums = class_sums_.bias_at(block.classes.begin);
     const int64_t end = width(block);
-    if (block.rows.begin == share_.rows.begin) std::fill_n(sums, end, 0);
+    if (!accumulates(plan_.classes)) std::fill_n(sums, end, 0);
     for (int64_t first = 0; first < end; first += kLanes<A>) {
       double parts[kLanes<A>] = {};
       for (int64_t row = 0; row < block.rows.size(); ++row) {
@@ -249,7 +250,7 @@ void sweep_backward(const TileBackward& sweep) {
   using A = typename Products::Acc;
   constexpr int64_t kBlockRows = 192;  // the depth of the classes' product
   Scratch scratch;
-  const Plan<Products> plan(sweep, Phase::Backward, kBlockRows, scratch);
+  Plan<Products> plan(sweep, Phase::Backward, kBlockRows, scratch);
   BackwardOutputs<A> outputs{static_cast<const RowGrad<A>*>(sweep.row_grads),
                              {sweep.grad_input, nullptr, A(sweep.input_factor)},
                              {sweep.grad_weight, static_cast<A*>(sweep.grad_bias), 1}};
@@ -279,12 +280,12 @@ void sweep_backward(const TileBackward& sweep) {
                                  .right = input_grad && !plan.thin_transposed,
                                  .transposed = recomputes && !plan.thin},
                                 scratch);
-  const auto workers = BackwardWorker<Products>::run_all(shared, outputs);
-
-  c10::SmallVector<Sums<A>, 4> parts;
-  for (const auto& worker : workers) parts.push_back(worker.short_sums());
-  if (outputs.target_terms.vectors != nullptr) parts.push_back(outputs.target_terms);
   const Gradient<A>& gradient = plan.rows.is_long ? outputs.classes : outputs.rows;
+  auto parts = take_team_sums(plan, gradient, scratch);
+  outputs.team_sums = parts;
+  BackwardWorker<Products>::run_all(shared, outputs);
+
+  if (outputs.target_terms.vectors != nullptr) parts.push_back(outputs.target_terms);
   if (gradient.vectors.data == nullptr && gradient.bias == nullptr) return;
   for_vector_ranges(plan.short_side().count, plan.features, [&](Range range) {
     write_gradient(plan, shared.vectors, c10::ArrayRef<Sums<A>>(parts), range, gradient);

@@ -21,9 +21,10 @@ class ForwardWorker : public Worker<Products, ForwardWorker<Products>> {
       : Base(shared, index),
         sweep_(sweep),
         held_(round_up(plan_.rows.held(), kLanes<A>)),
-        max_(shared.scratch.template take<A>(3 * held_)),
+        max_(shared.scratch.template take<A>(kRunningStats * held_)),
         exp_sum_(max_ + held_),
-        logit_sum_(exp_sum_ + held_),
+        gap_sum_(exp_sum_ + held_),
+        weight_sum_(gap_sum_ + held_),
         best_(held_, sweep.best_count, sweep.classes, shared.scratch) {}
 
   // Writes the results for these rows, over the classes of all the given workers.
@@ -31,15 +32,16 @@ class ForwardWorker : public Worker<Products, ForwardWorker<Products>> {
     const int64_t count = sweep_.best_count;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t at = row - origin_;
-      RowStats<A> others{max_[at], exp_sum_[at], logit_sum_[at]};
+      RowStats<A> merged = running(at);
       for (const ForwardWorker& worker : workers) {
         if (&worker == this) continue;
-        others.merge({worker.max_[at], worker.exp_sum_[at], worker.logit_sum_[at]});
+        merged.merge(worker.running(at));
         if (count > 0) best_.absorb(at, worker.best_);
       }
       RowStats<A>& stats = stats_of(row);
-      stats = {others.max, others.exp_sum, others.logit_sum, stats.target,
-               stats.target_without_margin};
+      merged.target = stats.target;
+      merged.target_without_margin = stats.target_without_margin;
+      stats = merged;
       if (count == 0) continue;
       const int64_t first = plan_.source_row(row) * count;
       best_.write(at, static_cast<A*>(sweep_.best_logits) + first, sweep_.best_columns + first);
@@ -51,12 +53,16 @@ class ForwardWorker : public Worker<Products, ForwardWorker<Products>> {
     return static_cast<RowStats<A>*>(sweep_.stats)[plan_.source_row(row)];
   }
 
+  RowStats<A> running(int64_t at) const {
+    return {max_[at], exp_sum_[at], gap_sum_[at], weight_sum_[at]};
+  }
+
   void begin(Block block) {
     this->long_vectors().load(this->piece_);
     if (block.classes.begin != this->share_.classes.begin) return;
     origin_ = block.rows.begin;
     std::fill_n(max_, held_, kLowest<A>);
-    std::fill_n(exp_sum_, 2 * held_, A(0));
+    std::fill_n(exp_sum_, (kRunningStats - 1) * held_, A(0));
     best_.clear(held_);
   }
 
@@ -64,10 +70,6 @@ class ForwardWorker : public Worker<Products, ForwardWorker<Products>> {
     this->fetch_next_piece(block, 1);
     this->fetch_kept(block);
     this->make_logits(block);
-    if (formula_.label_smoothing != 0) {
-      exclude(block, 0);
-      add_logits(block);
-    }
     exclude(block, kMasked<A>);
     for (const auto target : this->targets()) {
       const TargetLogit<A> logit = this->measure(target);
@@ -78,17 +80,30 @@ class ForwardWorker : public Worker<Products, ForwardWorker<Products>> {
       add_exponentials({block.rows.piece_at(first, kLanes<A>), block.classes},
                        row_at(first - block.rows.begin));
     }
+    if (formula_.label_smoothing != 0) add_gaps(block);
   }
 
   void end(Range piece) {
     if (plan_.rows.is_long) finish(piece, {});
   }
 
-  void add_logits(Block block) {
-    const typename Base::ClassValues weights(sweep_.class_weight, block.classes, 1);
+  // Label smoothing's sums, once the maxima include the block.
+  void add_gaps(Block block) {
+    const int64_t end = width(block);
+    typename Base::ClassValues weights(sweep_.class_weight, block.classes, 1);
+    for (int64_t i = 0; i < end; ++i) weights.padded[i] *= kWeightScale<A>;
+    const A all_weights = sum_vectors<A>(end, [&](int64_t i) { return weights.at(i); });
+    exclude(block, -kMasked<A>);  // whose gap is then clamped to zero
     for (int64_t row = block.rows.begin; row < block.rows.end; ++row) {
-      logit_sum_[row - origin_] +=
-          dot(row_at(row - block.rows.begin), weights.padded, width(block));
+      const int64_t at = row - origin_;
+      const V max(max_[at]);
+      const A* logits = row_at(row - block.rows.begin);
+      gap_sum_[at] += sum_vectors<A>(end, [&](int64_t i) {
+        return weights.at(i) * at::vec::clamp_min(max - V::loadu(logits + i), V(0));
+      });
+      const int64_t target = plan_.columns[row] - block.classes.begin;
+      const bool has_target = target >= 0 && target < block.classes.size();
+      weight_sum_[at] += has_target ? all_weights - weights.padded[target] : all_weights;
     }
   }
 
@@ -113,6 +128,13 @@ class ForwardWorker : public Worker<Products, ForwardWorker<Products>> {
     if (sweep_.best_count > 0) offer_best(strip, logits, strip_max);
     const V before = V::loadu(max_ + at);
     const V after = larger(strip_max, before);
+    if (formula_.label_smoothing != 0) {
+      A maxima[kLanes<A>];
+      after.store(maxima);
+      for (int64_t row = 0; row < rows; ++row) {
+        gap_sum_[at + row] = running(at + row).gap_sum_below(maxima[row]);
+      }
+    }
     after.store(max_ + at);
 
     const auto kept = plan_.kept(strip.rows.begin, strip.classes.begin);
@@ -163,7 +185,8 @@ class ForwardWorker : public Worker<Products, ForwardWorker<Products>> {
   int64_t origin_ = 0;  // the first row of those that the arrays hold
   A* max_;
   A* exp_sum_;
-  A* logit_sum_;
+  A* gap_sum_;
+  A* weight_sum_;
   BestLists<A> best_;
   V by_row_[kLanes<A>] = {};
 };

@@ -6,7 +6,8 @@
 namespace torch_ext::fc_softmax {
 inline namespace CPU_CAPABILITY {
 
-// One thread's sums: for a piece of the long side, or for all of the short side. Null if unwanted.
+// One thread's sums for a piece of the long side, or a team's for all of the short side. Null if
+// unwanted.
 template <class A>
 struct Sums {
   A* vectors;
@@ -32,7 +33,35 @@ struct Gradient {
   Matrix vectors;
   A* bias;
   A factor;
+
+  Sums<A> take_sums(int64_t count, int64_t pitch, Scratch& scratch) const {
+    return {scratch.take_if<A>(vectors.data != nullptr, count * pitch),
+            scratch.take_if<double>(bias != nullptr, count), pitch};
+  }
+
+  int64_t sums_bytes(int64_t count, int64_t pitch) const {
+    return (vectors.data != nullptr ? count * pitch * sizeof(A) : 0) +
+           (bias != nullptr ? count * sizeof(double) : 0);
+  }
 };
+
+// Forms the plan's teams, and gives each its sums for the short side's gradient.
+template <class Products, class A>
+c10::SmallVector<Sums<A>, 4> take_team_sums(Plan<Products>& plan, const Gradient<A>& gradient,
+                                            Scratch& scratch) {
+  const int64_t count = plan.short_side().held();
+  plan.form_teams(gradient.sums_bytes(count, plan.pitch));
+  c10::SmallVector<Sums<A>, 4> teams(ceil_div(plan.workers, plan.team_size));
+  for (Sums<A>& sums : teams) sums = gradient.take_sums(count, plan.pitch, scratch);
+  if (plan.team_size == 1) return teams;
+  for_vector_ranges(count, plan.pitch * std::ssize(teams), [&](Range range) {
+    for (const Sums<A>& sums : teams) {
+      if (sums.vectors != nullptr) std::fill(sums.vector(range.begin), sums.vector(range.end), 0);
+      if (sums.bias != nullptr) std::fill(sums.bias_at(range.begin), sums.bias_at(range.end), 0);
+    }
+  });
+  return teams;
+}
 
 // Adds up the parts, into the first, and writes the result.
 template <class Products, class A>
@@ -56,7 +85,7 @@ void write_gradient(const Plan<Products>& plan, const Vectors<Products>& vectors
       for (size_t part = 1; part < parts.size(); ++part) {
         add_scaled(sums, parts[part].vector(index), A(1), width);
       }
-      if (normalized) {  // which drops the radial part
+      if (normalized && !is_clamped(*vectors.scale(index))) {  // which drops the radial part
         const A* vector = vectors.plain(index);
         const A scale = *vectors.scale(index);
         add_scaled(sums, vector, -dot(vector, sums, width) * scale * scale, width);

@@ -2,6 +2,9 @@
 //
 // The rows and the classes are its two sides. The short side is prepared once, for all threads. The
 // long side is shared out, and each thread takes its share piece by piece past the short side.
+//
+// The threads' own arrays have a limit. To keep to it, the pieces get shorter, threads form teams
+// that share their sums over the short side, and at last fewer threads work.
 #pragma once
 
 #include <ATen/Parallel.h>
@@ -37,9 +40,13 @@ struct Side {
   int64_t step;  // the products take pieces padded to a multiple of this
   bool is_long;
 
+  int64_t pieces() const { return ceil_div(count, piece); }
+
   // How many of its vectors one thread holds at a time.
   int64_t held() const { return round_up(is_long ? std::min(piece, count) : count, step); }
 };
+
+constexpr int64_t kRunningStats = 4;  // the fields of RowStats that forward's threads hold per row
 
 // Ignored rows are dropped here: from now on, a row is a place among the others.
 template <class Products>
@@ -63,18 +70,22 @@ class Plan {
     thin = few && !thin_transposed && rows.count <= 1 + features / 16;
     rows.is_long = classes.count <= rows.count;
     classes.is_long = !rows.is_long;
-    if (rows.count > block_rows) {  // a thin last block would have no time to fetch the next
-      rows.piece = round_up(ceil_div(rows.count, ceil_div(rows.count, block_rows)), kTileStep);
-    }
 
     constexpr int64_t kWorthAThread = 400'000;  // multiplications, or their equal in other work
     const int64_t work = (rows.count + 8) * (classes.count + 16) * (features + 16);
     const int64_t threads = std::clamp<int64_t>(work / kWorthAThread, 1, at::get_num_threads());
-    classes.piece = tile_size(threads);
+    const int64_t longest = longest_piece(threads);
+    rows.piece = std::min(block_rows, longest);
+    if (rows.count > rows.piece) {  // a thin last block would have no time to fetch the next
+      rows.piece = round_up(ceil_div(rows.count, rows.pieces()), kTileStep);
+    }
+    classes.piece = tile_size(threads, longest);
     const bool keeps = sweep.kept_bytes > kKeptHeaderBytes && agree_with_kept(phase);
     block_pitch = pitch_for(classes.piece);
-    tiles_ = ceil_div(classes.count, classes.piece);
-    workers = std::min(threads, shares());
+    tiles_ = classes.pieces();
+    thread_bytes_ = thread_bytes(phase, rows.piece, classes.piece);
+    const int64_t affordable = std::max<int64_t>(sweep.thread_scratch_bytes / thread_bytes_, 1);
+    workers = std::min({threads, shares(), affordable});
 
     const int64_t row_bytes = classes.piece * sizeof(Kept) + sizeof(A);
     const int64_t room = keeps ? sweep.kept_bytes - kKeptHeaderBytes : 0;
@@ -92,6 +103,22 @@ class Plan {
     };
     return {bound(worker), bound(worker + 1)};
   }
+
+  // How many pieces of the long side the largest share has.
+  int64_t pieces_per_share() const {
+    return ceil_div(ceil_div(shares(), workers) * share_step(), long_side().piece);
+  }
+
+  // Makes the teams as small as the limit allows, if each needs this much for the short side.
+  void form_teams(int64_t bytes) {
+    const int64_t piece_bytes = bytes / short_side().pieces();  // a part of thread_bytes_
+    const int64_t room = sweep.thread_scratch_bytes - workers * (thread_bytes_ - piece_bytes);
+    const int64_t teams = 1 + std::max<int64_t>(room, 0) / std::max<int64_t>(bytes, 1);
+    team_size = std::min(ceil_div(workers, teams), short_side().pieces());
+  }
+
+  // The members of a team go round the short side this many pieces apart.
+  int64_t spacing() const { return short_side().pieces() / team_size; }
 
   // The place of a row among the op's rows.
   int64_t source_row(int64_t row) const {
@@ -129,6 +156,7 @@ class Plan {
   bool thin;             // the logits are dot products with the weight where it lies
   bool thin_transposed;  // the rows' gradients are, as the weight lies transposed
   int64_t workers;
+  int64_t team_size = 1;
 
  private:
   // Rows that lie a large power of two apart would compete for a few of the cache's sets.
@@ -154,11 +182,37 @@ class Plan {
     return header[1] == sizeof(Kept);
   }
 
-  int64_t tile_size(int64_t threads) const {
+  // About what one thread holds, with sums for one piece of the short side.
+  int64_t thread_bytes(Phase phase, int64_t row_piece, int64_t class_piece) const {
+    const int64_t block_rows = std::min(row_piece, rows.count);
+    const int64_t block_classes = round_up(std::min(class_piece, classes.count), kTileStep);
+    const int64_t long_vectors = rows.is_long ? block_rows : block_classes;
+    int64_t values = 2 * block_rows * block_classes;  // the block, and its 16-bit forms
+    if (phase == Phase::Forward) {
+      const int forms = int{!thin} + int{long_side().matrix.column_stride != 1};
+      values += forms * long_vectors * pitch + kRunningStats * round_up(rows.held() + 1, kPerLine);
+    } else {  // the sums of both sides, and the long one's two forms
+      values += (block_rows + block_classes + 2 * long_vectors) * pitch + kPerLine;
+    }
+    return values * sizeof(A);
+  }
+
+  // Backward needs the most, and has to use forward's tiles.
+  int64_t longest_piece(int64_t threads) const {
+    constexpr int64_t kStep = 2 * kTileStep;  // with shorter pieces, the products are too slow
+    int64_t piece = kTileClasses;
+    while (piece > kStep &&
+           threads * thread_bytes(Phase::Backward, piece, piece) > sweep.thread_scratch_bytes) {
+      piece -= kStep;
+    }
+    return piece;
+  }
+
+  int64_t tile_size(int64_t threads, int64_t longest) const {
     constexpr int64_t kThinTileBytes = 32 << 10;  // stays in the first-level cache
     const int64_t fitting = kThinTileBytes / std::max<int64_t>(width * sizeof(A), 1);
     const int64_t most =
-        thin ? std::clamp(fitting / kTileStep * kTileStep, kTileStep, kTileClasses) : kTileClasses;
+        thin ? std::clamp(fitting / kTileStep * kTileStep, kTileStep, longest) : longest;
     int64_t tiles = ceil_div(classes.count, most);
     if (classes.is_long) tiles = round_up(tiles, threads);
     return round_up(ceil_div(classes.count, tiles), kTileStep);
@@ -178,6 +232,7 @@ class Plan {
     columns = counted;
   }
 
+  int64_t thread_bytes_;
   int64_t tiles_;
   int64_t kept_tiles_;
 };

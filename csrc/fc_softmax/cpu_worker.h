@@ -46,16 +46,31 @@ class alignas(kCacheLine) Worker {
  public:
   static std::span<Derived> run_all(const Shared<Products>& shared, const auto&... arguments) {
     static_assert(std::is_trivially_destructible_v<Derived>);
-    const std::span workers(shared.scratch.template take<Derived>(shared.plan.workers),
-                            shared.plan.workers);
-    for (int64_t index = 0; index < shared.plan.workers; ++index) {
+    const Plan<Products>& plan = shared.plan;
+    const std::span workers(shared.scratch.template take<Derived>(plan.workers), plan.workers);
+    for (int64_t index = 0; index < plan.workers; ++index) {
       std::construct_at(&workers[index], shared, index, arguments...);
     }
-    at::parallel_for(0, shared.plan.workers, 1, [&](int64_t begin, int64_t end) {
-      [[maybe_unused]] const FlushDenormals flush;
-      for (int64_t index = begin; index < end; ++index) workers[index].walk();
-      Products::release();
-    });
+    const auto walk_all = [&](Range pieces, Range visits) {
+      at::parallel_for(0, plan.workers, 1, [&](int64_t begin, int64_t end) {
+        [[maybe_unused]] const FlushDenormals flush;
+        for (int64_t index = begin; index < end; ++index) workers[index].walk(pieces, visits);
+        Products::release();
+      });
+    };
+    const Range pieces{0, plan.pieces_per_share()};
+    const Range visits{0, plan.short_side().pieces()};
+    if (plan.team_size == 1) {
+      walk_all(pieces, visits);
+      return workers;
+    }
+    // All stop before one reaches the place where the next member of its team set out. So no two
+    // add to the same sums at once, and the order of the additions is fixed.
+    for (int64_t piece = 0; piece < pieces.end; ++piece) {
+      for (int64_t visit = 0; visit < visits.end; visit += plan.spacing()) {
+        walk_all({piece, piece + 1}, visits.piece_at(visit, plan.spacing()));
+      }
+    }
     return workers;
   }
 
@@ -69,7 +84,8 @@ class alignas(kCacheLine) Worker {
         rows_(vectors_of(plan_.rows, shared)),
         classes_(vectors_of(plan_.classes, shared)),
         block_(shared.scratch.template take<A>(block_rows() * plan_.block_pitch)),
-        targets_(shared.scratch.template take<Target>(block_rows())) {}
+        targets_(shared.scratch.template take<Target>(block_rows())),
+        start_(index % plan_.team_size * plan_.spacing() * plan_.short_side().piece) {}
 
   static Vectors<Products> vectors_of(const Side& side, const Shared<Products>& shared) {
     if (!side.is_long) return shared.vectors;
@@ -81,7 +97,8 @@ class alignas(kCacheLine) Worker {
     return round_up(rows, Products::kPerUnit == 1 ? 1 : Products::kPerUnit * kLanes<A>);
   }
 
-  void walk() {
+  // For these pieces of the share, makes these of the visits that go once round the short side.
+  void walk(Range pieces, Range visits) {
     auto& self = static_cast<Derived&>(*this);
     const bool by_rows = plan_.rows.is_long;
     const Range outer = by_rows ? share_.rows : share_.classes;
@@ -93,17 +110,21 @@ class alignas(kCacheLine) Worker {
       const Range part = inner.piece_at(other, inner_piece);
       return by_rows ? Block{piece, part} : Block{part, piece};
     };
-    for (int64_t first = outer.begin; first < outer.end; first += outer_piece) {
+    const int64_t all_visits = plan_.short_side().pieces();
+    const int64_t end = std::min(outer.end, outer.begin + pieces.end * outer_piece);
+    for (int64_t first = outer.begin + pieces.begin * outer_piece; first < end;
+         first += outer_piece) {
       piece_ = outer.piece_at(first, outer_piece);
-      self.begin(block_at(first, 0));
-      for (int64_t other = 0; other < inner.end; other += inner_piece) {
-        const Block block = block_at(first, other);
-        part_ = inner.piece_at(other, inner_piece);
-        next_ = part_.end < inner.end ? block_at(first, part_.end) : block_at(piece_.end, 0);
+      if (visits.begin == 0) self.begin(next_ = block_at(first, start_));
+      for (int64_t visit = visits.begin; visit < visits.end; ++visit) {
+        const Block block = next_;
+        part_ = by_rows ? block.classes : block.rows;
+        next_ = block_at(visit + 1 < all_visits ? first : piece_.end,
+                         part_.end < inner.end ? part_.end : 0);
         find_targets(block);
         self.visit(block);
       }
-      self.end(piece_);
+      if (visits.end == all_visits) self.end(piece_);
     }
   }
 
@@ -252,6 +273,7 @@ class alignas(kCacheLine) Worker {
   Vectors<Products> classes_;
   A* block_;
   Target* targets_;
+  int64_t start_;  // where on the short side each round begins
   int64_t target_count_ = 0;
   Range piece_{};  // the current block's range of the long side, and of the short one
   Range part_{};

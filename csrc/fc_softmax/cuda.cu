@@ -72,6 +72,28 @@ struct Classes {
     }
   }
 
+  // Adds these classes to the smoothing's sums, and makes those relative to `max`.
+  __device__ void add_gaps(RowStats<A>& stats, const Values& logits, int64_t target, A max) const {
+    Values weights;
+    Values gaps;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      weights.values[i] = weight.values[i] * kWeightScale<A>;
+      gaps.values[i] = weights.values[i] * (max - logits.values[i]);
+    }
+    exclude(weights, target, 0);
+    exclude(gaps, target, 0);
+    A gap_sum = 0;
+    A weight_sum = 0;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      gap_sum += gaps.values[i];
+      weight_sum += weights.values[i];
+    }
+    stats.gap_sum = stats.gap_sum_below(max) + gap_sum;
+    stats.weight_sum += weight_sum;
+  }
+
   __device__ void store(const Matrix& tile, int64_t row, const Values& values) const {
     Pack<T> pack;
 #pragma unroll
@@ -93,7 +115,8 @@ constexpr int kStatsRows = 2;
 template <class A>
 __device__ RowStats<A> merge_across_warp(RowStats<A> stats) {
   const A max = warp_reduce(stats.max, [](A a, A b) { return a > b ? a : b; });
-  return {max, warp_sum(stats.exp_sum * std::exp(stats.max - max)), warp_sum(stats.logit_sum)};
+  return {max, warp_sum(stats.exp_sum * std::exp(stats.max - max)),
+          warp_sum(stats.gap_sum_below(max)), warp_sum(stats.weight_sum)};
 }
 
 // A block takes whole rows, and each thread keeps a running maximum, so the tile is read once.
@@ -121,18 +144,13 @@ __global__ void __launch_bounds__(kStatsThreads) tile_stats(TileStats args) {
     for (int r = 0; r < kStatsRows; ++r) {
       auto logits = classes.logits(dots[r]);
       if (!kPlain && args.store_logits) classes.store(args.tile, rows[r], logits);
-      if (!kPlain && args.formula.label_smoothing != 0) {
-        auto weighted = logits;
-#pragma unroll
-        for (int i = 0; i < Some::kSize; ++i) weighted.values[i] *= classes.weight.values[i];
-        classes.exclude(weighted, targets[r], 0);
-#pragma unroll
-        for (const A value : weighted.values) stats[r].logit_sum += value;
-      }
       classes.exclude(logits, targets[r], kMasked<A>);
       A max = stats[r].max;
 #pragma unroll
       for (const A logit : logits.values) max = std::fmax(max, logit);
+      if (!kPlain && args.formula.label_smoothing != 0) {
+        classes.add_gaps(stats[r], logits, targets[r], max);
+      }
       A sum = 0;
 #pragma unroll
       for (const A logit : logits.values) sum += exp_for<T>(logit - max);
@@ -142,23 +160,24 @@ __global__ void __launch_bounds__(kStatsThreads) tile_stats(TileStats args) {
   }
 
   constexpr int kWarps = kStatsThreads / kWarpSize;
-  __shared__ A by_warp[kStatsRows][kWarps][3];
+  __shared__ A by_warp[kStatsRows][kWarps][4];
   const unsigned warp = threadIdx.x / kWarpSize;
   const unsigned lane = threadIdx.x % kWarpSize;
 #pragma unroll
   for (int r = 0; r < kStatsRows; ++r) {
     const RowStats<A> merged = merge_across_warp(stats[r]);
-    if (lane < 3) {
+    if (lane < 4) {
       by_warp[r][warp][lane] = lane == 0   ? merged.max
                                : lane == 1 ? merged.exp_sum
-                                           : merged.logit_sum;
+                               : lane == 2 ? merged.gap_sum
+                                           : merged.weight_sum;
     }
   }
   __syncthreads();
   if (warp >= kStatsRows || first_row + warp >= args.rows) return;
   const A* part = by_warp[warp][lane % kWarps];
-  const RowStats<A> merged =
-      merge_across_warp(lane < kWarps ? RowStats<A>{part[0], part[1], part[2]} : RowStats<A>{});
+  const RowStats<A> merged = merge_across_warp(
+      lane < kWarps ? RowStats<A>{part[0], part[1], part[2], part[3]} : RowStats<A>{});
   if (lane == 0) static_cast<RowStats<A>*>(args.stats)[first_row + warp].merge(merged);
 }
 

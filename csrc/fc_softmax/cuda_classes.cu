@@ -161,6 +161,7 @@ __global__ void __launch_bounds__(kThreads) finish_classes(FinishClasses args, i
       cosine && team.end > 0 ? static_cast<const A*>(args.inverse_norms)[team.index] : 1;
   A factor = args.factor != nullptr ? *static_cast<const A*>(args.factor) : 1;
   if (args.normalized) factor *= inverse;
+  const bool projects = cosine && !is_clamped(inverse);
   A radial = 0;
   team.reduce_then_write<A>(
       [&](int feature) {
@@ -172,7 +173,7 @@ __global__ void __launch_bounds__(kThreads) finish_classes(FinishClasses args, i
       [&](int feature, Both both) {
 #pragma unroll
         for (int i = 0; i < kStep; ++i) {
-          both.raw.at[i] = factor * (both.raw.at[i] - (cosine ? radial * both.vector.at[i] : 0));
+          both.raw.at[i] = factor * (both.raw.at[i] - (projects ? radial * both.vector.at[i] : 0));
         }
         store(args.out, args.slab.first + team.index, feature, args.features, both.raw);
       });

@@ -30,7 +30,7 @@ void check_class_ids(const at::Tensor& targets, const Options& options) {
 void count_classes(const Shard& shard) {
   const at::Tensor entry = shard.stats[-1].fill_(shard.inputs.classes());
   if (shard.inputs.class_weight.defined()) {
-    entry[offsetof(RowStats<float>, logit_sum) / sizeof(float)] = shard.inputs.class_weight.sum();
+    entry[offsetof(RowStats<float>, weight_sum) / sizeof(float)] = shard.inputs.class_weight.sum();
   }
 }
 

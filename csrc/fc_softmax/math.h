@@ -41,25 +41,38 @@ constexpr A kLowest = std::numeric_limits<A>::lowest();
 template <class A>
 constexpr A kMasked = -std::numeric_limits<A>::infinity();
 
-// A row's logits over some set of classes. The first three fields leave the target out.
+// Label smoothing's sums scale the class weights by this, so that they stay finite even where
+// many logits are kLowest.
+template <class A>
+constexpr A kWeightScale = A(0x1p-32);
+
+// A row's logits over some set of classes. The first four fields leave the target out.
 template <class A>
 struct RowStats {
   A max = kLowest<A>;
-  A exp_sum = 0;    // of exp(logit - max)
-  A logit_sum = 0;  // of class weight * logit; only under label smoothing
-  A target = 0;     // the target's logit, or zero if it is in another set
+  A exp_sum = 0;  // of exp(logit - max)
+  // These two serve label smoothing. A plain sum of large logits would lose their differences.
+  A gap_sum = 0;     // of scaled class weight * (max - logit)
+  A weight_sum = 0;  // of the scaled class weights
+  A target = 0;      // the target's logit, or zero if it is in another set
   A target_without_margin = 0;
+
+  // gap_sum, as it would be with a larger maximum.
+  TE_HOST_DEVICE A gap_sum_below(A larger) const {
+    return weight_sum != 0 ? gap_sum + weight_sum * (larger - max) : gap_sum;
+  }
 
   TE_HOST_DEVICE void merge(const RowStats& other) {
     const A larger = other.max > max ? other.max : max;
     exp_sum = exp_sum * std::exp(max - larger) + other.exp_sum * std::exp(other.max - larger);
+    gap_sum = gap_sum_below(larger) + other.gap_sum_below(larger);
     max = larger;
-    logit_sum += other.logit_sum;
+    weight_sum += other.weight_sum;
     target += other.target;
     target_without_margin += other.target_without_margin;
   }
 };
-constexpr int64_t kRowStatsFields = 5;
+constexpr int64_t kRowStatsFields = 6;
 
 // The gradient of a row's loss: `target` for the target's logit, and for any other class
 //   softmax * exp(logit - max) - smoothing * class weight.
@@ -96,7 +109,9 @@ TE_HOST_DEVICE RowLoss<A> row_loss(const Formula& formula, const RowStats<A>& st
   const A z_weight = A(formula.z_loss) * target_weight;
   A loss = hard * (max - stats.target + log_total) + z_weight * logsumexp * logsumexp;
   if (smoothing != 0) {
-    loss += smoothing * (weight_sum * logsumexp - stats.logit_sum - target_weight * stats.target);
+    const A target_gap = target_weight * kWeightScale<A> * (max - stats.target);
+    loss += smoothing / kWeightScale<A> * (stats.gap_sum_below(max) + target_gap) +
+            smoothing * weight_sum * log_total;
   }
   const A soft = smoothing * weight_sum + 2 * z_weight * logsumexp;
   return {loss,
@@ -104,11 +119,20 @@ TE_HOST_DEVICE RowLoss<A> row_loss(const Formula& formula, const RowStats<A>& st
            (soft * own - hard * others) / total - smoothing * target_weight}};
 }
 
-// As F.normalize.
+template <class A>
+constexpr A kLeastNorm = A(1e-12);  // F.normalize's eps
+
 template <class A>
 TE_HOST_DEVICE A inverse_norm(A square_sum) {
   const A norm = std::sqrt(square_sum);
-  return 1 / (norm < A(1e-12) ? A(1e-12) : norm);
+  return 1 / (norm < kLeastNorm<A> ? kLeastNorm<A> : norm);
+}
+
+// Whether the vector with this inverse_norm() is shorter than kLeastNorm. It is then multiplied by
+// a constant, so it becomes no unit vector, and its gradient keeps the radial part.
+template <class A>
+TE_HOST_DEVICE bool is_clamped(A inverse) {
+  return inverse >= 1 / kLeastNorm<A>;
 }
 
 template <class A>
@@ -137,9 +161,11 @@ TE_ROW_FUNCTION TargetLogit<A> target_logit(const Formula& formula, A dot, A bia
   }
   const A cosine = dot * input_scale * weight_scale;
   A sine_squared = 1 - cosine * cosine;
-  // Near the poles that difference has no digits left.
-  if (sine_squared < A(0.5)) sine_squared = square_distance(input_scale, cosine * weight_scale);
-  const A sine = std::sqrt(sine_squared);
+  // Near the poles that difference has no digits left. Unit vectors have a better formula.
+  if (sine_squared < A(0.5) && !is_clamped(input_scale) && !is_clamped(weight_scale)) {
+    sine_squared = square_distance(input_scale, cosine * weight_scale);
+  }
+  const A sine = sine_squared < 0 ? 0 : std::sqrt(sine_squared);
   const A arc = A(formula.arc_margin);
   const A arc_cos = std::cos(arc);
   const A arc_sin = std::sin(arc);

@@ -44,16 +44,17 @@ struct TargetColumns {
   }
 };
 
-// [ranks, rows + 1] RowStats. Under label smoothing, the extra entry's exp_sum counts a shard's
-// classes and its logit_sum adds up their weights. Under sampling, only its own rank knows these.
+// [ranks, entries] RowStats, one for each row. Under label smoothing one more follows, whose
+// exp_sum counts a shard's classes, and whose weight_sum adds up their weights, unscaled. Under
+// sampling, only its own rank knows these.
 struct StatsByRank {
   const void* stats;
   int64_t ranks;
-  int64_t rows;
+  int64_t entries;
 
   template <class A>
   TE_HOST_DEVICE const RowStats<A>& at(int64_t rank, int64_t row) const {
-    return static_cast<const RowStats<A>*>(stats)[rank * (rows + 1) + row];
+    return static_cast<const RowStats<A>*>(stats)[rank * entries + row];
   }
 
   template <class A>
@@ -84,7 +85,7 @@ struct CombineRanks : RowKernel {
     A weight_sum = 0;
     for (int64_t rank = 0; formula.label_smoothing != 0 && rank < stats.ranks; ++rank) {
       class_count += stats.at<A>(rank, items).exp_sum;
-      weight_sum += stats.at<A>(rank, items).logit_sum;
+      weight_sum += stats.at<A>(rank, items).weight_sum;
     }
     const bool counted = columns[row] != kIgnored;
     A weight = 0;

@@ -80,7 +80,8 @@ Shard::Shard(Phase phase, const Group& group, const Options& options, const Batc
 
   const int64_t rows = batch.input.size(0);
   inputs.columns = allocate({rows}, accumulator.dtype(at::kLong));
-  stats = allocate({rows + 1, kRowStatsFields}, accumulator);
+  const int64_t entries = options.formula.label_smoothing != 0 ? rows + 1 : rows;
+  stats = allocate({entries, kRowStatsFields}, accumulator);
   // topk's rows name class 0, if any, and no rank owns that.
   const int64_t first_class = options.best_count > 0 ? options.total_classes : own.begin;
   const auto ids = [](const at::Tensor& tensor) {

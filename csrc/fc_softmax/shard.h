@@ -27,14 +27,14 @@ struct Shard {
   const Sweep& sweep;
   at::TensorOptions accumulator;
   SweepInputs inputs;
-  at::Tensor stats;  // [rows + 1], as in StatsByRank; the sweep has yet to add its part
+  at::Tensor stats;  // this rank's entries of StatsByRank; the sweep has yet to add its part
 };
 
 // Every rank's statistics, once the sweeps are done.
 struct RankStats {
   RankStats(const Group& group, const Shard& shard)
       : tensor(group.size() > 1 ? group.all_gather(shard.stats) : shard.stats),
-        view{tensor.const_data_ptr(), group.size(), shard.inputs.rows()} {}
+        view{tensor.const_data_ptr(), group.size(), shard.stats.size(0)} {}
 
   at::Tensor tensor;
   StatsByRank view;

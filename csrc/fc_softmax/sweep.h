@@ -55,7 +55,8 @@ struct LayerGrads {
   double input_factor;
 };
 
-// Each row's largest logits and their columns, best first.
+// Each row's largest logits and their columns, best first. Those of ignored rows mean nothing, but
+// are written, as they go to the other ranks.
 struct BestLogits {
   at::Tensor logits;
   at::Tensor columns;

@@ -107,8 +107,9 @@ struct FinishRows : RowKernel {
         column < 0 ? 0 : static_cast<const RowGrad<A>*>(grads)[row].target * pair.logit.slope;
     const A of_vector = grad_dot * pair.weight_scale;
     if (Lanes::is_first()) {
-      static_cast<TargetTerm<A>*>(target_terms)[row] = {
-          of_vector * pair.input_scale, of_vector * pair.logit.cosine * pair.weight_scale};
+      const A radial = is_clamped(pair.weight_scale) ? 0 : of_vector * pair.logit.cosine;
+      static_cast<TargetTerm<A>*>(target_terms)[row] = {of_vector * pair.input_scale,
+                                                        radial * pair.weight_scale};
     }
     if (grad_input.data == nullptr) return;
     const auto write = [&](auto value) {
@@ -123,7 +124,9 @@ struct FinishRows : RowKernel {
     const auto unit = [&](int64_t i) { return own.load<A>(0, i) * pair.input_scale; };
     const auto grad = [&](int64_t i) { return swept[i] + of_vector * vector.load<A>(0, i); };
     const A factor = A(input_factor) * pair.input_scale;
-    if (pairs.formula.cosine_scale == 0) return write([&](int64_t i) { return factor * grad(i); });
+    if (pairs.formula.cosine_scale == 0 || is_clamped(pair.input_scale)) {
+      return write([&](int64_t i) { return factor * grad(i); });
+    }
     const A radial = Lanes::sum(pairs.features, [&](int64_t i) { return unit(i) * grad(i); });
     write([&](int64_t i) { return factor * (grad(i) - radial * unit(i)); });
   }

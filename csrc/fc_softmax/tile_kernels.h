@@ -29,6 +29,7 @@ struct TileSweep {
   ScalarType product_dtype;  // float, double, or bfloat16 where the CPU has its instructions
   void* kept;
   int64_t kept_bytes;
+  int64_t thread_scratch_bytes;  // the limit on all threads' own arrays together
 };
 
 struct TileForward : TileSweep {

@@ -14,6 +14,21 @@ bool allows_bfloat16_products(const Options& options, const c10::SymInt& feature
   return options.product_dtype == ScalarType::BFloat16 && features >= 16 && has_bfloat16_products();
 }
 
+// With the kept exponentials, this stays below eager PyTorch's peak, which is three times the
+// logits, or the logits and the gradients.
+int64_t thread_scratch_bytes(const SweepInputs& inputs) {
+  constexpr int64_t kLeast = 16 << 20;
+  constexpr int64_t kPerThread = 2 << 20;
+  const Options& options = inputs.options;
+  const int64_t logits = inputs.rows() * inputs.classes();
+  const int64_t gradients =
+      ((options.input_grad ? inputs.rows() : 0) + (options.weight_grad ? inputs.classes() : 0)) *
+      inputs.features();
+  const auto entry_bytes = static_cast<int64_t>(c10::elementSize(options.product_dtype));
+  return std::clamp((logits + gradients / 4) * entry_bytes, kLeast,
+                    2 * kLeast + at::get_num_threads() * kPerThread);
+}
+
 TileSweep describe(const SweepInputs& inputs) {
   const Options& options = inputs.options;
   const bool narrow =
@@ -29,7 +44,8 @@ TileSweep describe(const SweepInputs& inputs) {
           .formula = options.formula,
           .product_dtype = narrow ? ScalarType::BFloat16 : options.accumulator_dtype(),
           .kept = data_or_null(inputs.kept),
-          .kept_bytes = inputs.kept.defined() ? inputs.kept.numel() : 0};
+          .kept_bytes = inputs.kept.defined() ? inputs.kept.numel() : 0,
+          .thread_scratch_bytes = thread_scratch_bytes(inputs)};
 }
 
 class TileSweeper final : public Sweep {
@@ -78,6 +94,10 @@ class TileSweeper final : public Sweep {
         std::min(inputs.options.workspace_bytes, std::max(kEnoughBytes, 256.0 * row_bytes)));
     const int64_t step = std::max(room / row_bytes, kTileStep);
     const TileSweep all = describe(inputs);
+    if (std::count(all.columns, all.columns + all.rows, kIgnored) > 0) {  // the kernels skip those
+      best.logits.zero_();
+      best.columns.zero_();
+    }
     for (int64_t first = 0; first < all.rows; first += step) {
       TileSweep part = all;
       part.input.data = all.input.only(first).data;
