@@ -41,7 +41,9 @@ TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker:
       radial += sums[4 * j + 2 * half] * held(j).x + sums[4 * j + 2 * half + 1] * held(j).y;
     }
     radial = quad_sum(radial);
-    if (inside) factor *= static_cast<const float*>(finish.inverse_norms)[index];
+    const float inverse = inside ? static_cast<const float*>(finish.inverse_norms)[index] : 1;
+    if (is_clamped(inverse)) radial = 0;
+    factor *= inverse;
   }
   if (!inside) return;
   if (finish.factor != nullptr) factor *= *static_cast<const float*>(finish.factor);
