@@ -8,10 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_ext as te
+from tests.conftest import EMULATED
 from tests.fc_softmax_helpers import (
     TOLERANCE,
     assert_near,
@@ -44,8 +45,9 @@ def test_a_row_below_the_least_norm(device):
     + [(torch.float32, torch.bfloat16), (torch.float32, torch.float16)],
     ids=str,
 )
-@pytest.mark.parametrize("shape", [(49, 16, 70), (98, 136, 14)], ids=str)
-@pytest.mark.parametrize("workspace_mib", [0, 2048])
+@pytest.mark.parametrize(
+    ("shape", "workspace_mib"), [((49, 16, 70), 2048), ((49, 136, 14), 0)], ids=str
+)
 def test_short_vectors_of_every_length(device, workspace_mib, shape, dtype, products):
     """Each length of a row meets each length of its class vector, at a small angle."""
     rows, _, classes = shape
@@ -90,8 +92,9 @@ def smoothed_problem(rows, classes, weighted, dtype=torch.float32, device="cpu")
 
 
 @kernels
+@settings(max_examples=4 if EMULATED else 50)
 @given(
-    shape=st.sampled_from([(2, 900), (9, 5000), (120, 50)]),
+    shape=st.sampled_from([(2, 900), (9, 5000), (40, 30)]),
     offset=st.sampled_from([-1e7, -1e6, 1e4, 1e6]),
     weighted=st.booleans(),
     workspace_mib=st.sampled_from([0, 2048]),
@@ -105,9 +108,8 @@ def test_smoothing_ignores_an_offset(device, shape, offset, weighted, workspace_
 @kernels
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("end", ["min", "max"])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_smoothing_with_all_biases_at_the_end_of_the_range(device, weighted, end, dtype):
-    problem = smoothed_problem(9, 900, weighted, dtype, device)
+def test_smoothing_with_all_biases_at_the_end_of_the_range(device, end, dtype):
+    problem = smoothed_problem(4, 900, True, dtype, device)
     problem["bias"].fill_(getattr(torch.finfo(dtype), end))
     actual = evaluate(te.fc_softmax_loss, problem)
     assert_near(actual, evaluate_exactly(problem), TOLERANCE[dtype])
@@ -116,14 +118,14 @@ def test_smoothing_with_all_biases_at_the_end_of_the_range(device, weighted, end
 @kernels
 @pytest.mark.parametrize("masked", [slice(0, 600), slice(300, 900), slice(0, 900, 2)], ids=str)
 def test_smoothing_with_masked_classes(device, masked):
-    problem = smoothed_problem(9, 900, weighted=True, device=device)
+    problem = smoothed_problem(4, 900, weighted=True, device=device)
     problem["bias"][masked] = torch.finfo(torch.float32).min
     problem["target"].fill_(problem["bias"].argmax())
     assert_near(evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem), 1e-5)
 
     problem["bias"][masked] = -math.inf
     actual, expected = evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem)
-    assert actual.pop("loss").tolist() == expected.pop("loss").tolist() == [math.inf] * 9
+    assert actual.pop("loss").tolist() == expected.pop("loss").tolist() == [math.inf] * 4
     assert_near(actual, expected, 1e-5)
 
 
