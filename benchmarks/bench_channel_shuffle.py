@@ -1,4 +1,6 @@
-"""ChannelShuffle of two halves, as in ShuffleNetV2, against cat, a shuffle and split."""
+"""ChannelShuffle of two halves, as in ShuffleNetV2, against the best of four forms in PyTorch."""
+
+import functools
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +36,34 @@ def shuffle_last_dimension(input, groups):
     return pixels.transpose(-1, -2).flatten(-2).movedim(-1, 1)
 
 
+def stack_quarters(first, second, dim):
+    """Makes each half of the result in one pass, where cat, a shuffle and split take two."""
+    quarters = (half.movedim(1, dim).chunk(2, dim) for half in (first, second))
+    return tuple(
+        torch.stack(pair, dim + 1).flatten(dim, dim + 1).movedim(dim, 1)
+        for pair in zip(*quarters, strict=True)
+    )
+
+
+class CopySlices(torch.autograd.Function):
+    """The same pass by strided copies, in both directions."""
+
+    @staticmethod
+    def forward(context, *halves):
+        outputs = torch.empty_like(halves[0]), torch.empty_like(halves[1])
+        for start, half in enumerate(halves):
+            outputs[0][:, start::2], outputs[1][:, start::2] = half.chunk(2, 1)
+        return outputs
+
+    @staticmethod
+    def backward(context, *grads):
+        halves = torch.empty_like(grads[0]), torch.empty_like(grads[1])
+        for start, half in enumerate(halves):
+            for quarter, grad in zip(half.chunk(2, 1), grads, strict=True):
+                quarter.copy_(grad[:, start::2])
+        return halves
+
+
 def make_case(batch, width, side, dtype, channels_last, device):
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     shape = (batch, width, side, side)
@@ -46,12 +76,13 @@ def make_case(batch, width, side, dtype, channels_last, device):
         return lambda *halves: reference.concat_shuffle(halves, 2, True, shuffle)
 
     by_views = peer(shuffle_last_dimension if channels_last else reference.channel_shuffle)
+    by_stacks = functools.partial(stack_quarters, dim=3 if channels_last else 1)
     return Case(
         label=f"{list(shape)} {str(dtype).removeprefix('torch.')}",
         inputs=inputs,
         ours=te.ChannelShuffle(2 * width),
-        eager=[by_views, peer(F.channel_shuffle)],
-        to_compile=by_views,
+        eager=[by_views, peer(F.channel_shuffle), by_stacks, CopySlices.apply],
+        to_compile=by_stacks if device == "cpu" else by_views,
         traffic=8 * inputs[0].nbytes,
     )
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import torch_ext as te
-from benchmarks import stock
+from benchmarks import by_hand, stock
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import (
     Step,
@@ -40,10 +40,12 @@ class Case:
     classes: int
     loss: str = "plain"
     precision: str = "float32"
-    workspace_mib: int = 2048
+    workspace_mib: int | None = None  # None leaves the default
 
 
+CPU_SIDE = 2048  # of the square product that gives the floor
 DESIGN_SHAPES = [(1024, 64, 100_000), (512, 128, 200_000), (256, 512, 100_000), (2048, 768, 32_000)]
+ARCFACE_CASES = [Case(512, 128, 200_000, "arcface"), Case(256, 512, 100_000, "arcface")]
 CPU_CASES = [
     Case(64, 64, 1000),
     *(Case(*shape) for shape in DESIGN_SHAPES),
@@ -51,8 +53,7 @@ CPU_CASES = [
     Case(4096, 128, 30_011),
     Case(333, 515, 70_001),
     Case(512, 128, 200_000, "peaked"),
-    Case(512, 128, 200_000, "arcface"),
-    Case(256, 512, 100_000, "arcface"),
+    *ARCFACE_CASES,
     Case(512, 128, 200_000, precision="bfloat16"),
     Case(512, 128, 200_000, precision="autocast"),
     Case(256, 512, 100_000, precision="bfloat16"),
@@ -63,14 +64,15 @@ GPU_CASES = [
     Case(rows, features, classes, loss, precision, workspace_mib)
     for precision in ("bfloat16", "autocast")
     for rows, features, classes, loss, workspace_mib in [
-        (1024, 128, 1_000_000, "arcface", 2048),
-        (4096, 128, 1_000_000, "arcface", 2048),
-        (1024, 512, 1_000_000, "arcface", 2048),
-        (4096, 512, 1_000_000, "arcface", 2048),
+        (1024, 128, 1_000_000, "arcface", None),
+        (4096, 128, 1_000_000, "arcface", None),
+        (1024, 512, 1_000_000, "arcface", None),
+        (4096, 512, 1_000_000, "arcface", None),
         (4096, 512, 1_000_000, "arcface", 10240),
-        (1024, 128, 1_000_000, "plain", 2048),
-        (4096, 64, 1_000_000, "plain", 2048),
-        (3000, 256, 300_007, "plain", 2048),
+        (1024, 128, 1_000_000, "plain", None),
+        (4096, 64, 1_000_000, "plain", None),
+        (3000, 256, 300_007, "plain", None),
+        (8192, 4096, 128_256, "plain", None),
         (8192, 4096, 128_256, "plain", 8192),
     ]
 ]
@@ -105,7 +107,7 @@ def gpu_library_peers(case: Case, device: str) -> dict:
     return peers
 
 
-def make_steps(case: Case, workspaces: list[int], device: str) -> dict[str, Step]:
+def make_steps(case: Case, workspaces: list[int | None], device: str) -> dict[str, Step]:
     input, weight, target = make_tensors(case, device)
     options = LOSSES[case.loss]
     autocast = PRECISIONS[case.precision][1]
@@ -116,16 +118,18 @@ def make_steps(case: Case, workspaces: list[int], device: str) -> dict[str, Step
         return torch.autograd.grad(loss, (input, weight))
 
     torch.compiler.reset()
-    eager = stock.loss(**options)
+    ours, eager = functools.partial(te.fc_softmax_loss, **options), stock.loss(**options)
     functions = {
         **{
-            f"ours {mib}": functools.partial(te.fc_softmax_loss, **options, workspace_mib=mib)
+            f"ours {mib}": ours if mib is None else functools.partial(ours, workspace_mib=mib)
             for mib in workspaces
         },
         "eager": eager,
         "compiled": torch.compile(eager, dynamic=False),
         **gpu_library_peers(case, device),
     }
+    if device == "cpu" and case.precision == "float32":
+        functions["by hand"] = functools.partial(by_hand.loss, **options)
     steps = {name: functools.partial(step, function) for name, function in functions.items()}
     sizes = [s for s in (32, 64, 128, 256, 512, 1024, 4096) if case.rows // 64 < s < 2 * case.rows]
     peers = stock.chunked_losses(sizes, **options)
@@ -141,6 +145,21 @@ def make_steps(case: Case, workspaces: list[int], device: str) -> dict[str, Step
     return steps
 
 
+def square_cpu_products(dtype: torch.dtype) -> dict[str, Step]:
+    """On AMD's CPUs, torch.mm is far from the peak in float32."""
+    a, b, out = torch.randn(3, CPU_SIDE, CPU_SIDE).to(dtype)
+    return {
+        "torch.mm": functools.partial(torch.mm, a, b.T, out=out),
+        "oneDNN": functools.partial(torch.ops.mkldnn._linear_pointwise, a, b, None, "none", [], ""),
+    }
+
+
+def print_cpu_rates() -> None:
+    seconds = median_seconds(square_cpu_products(torch.float32), "cpu")
+    rates = (f"{name} {2 * CPU_SIDE**3 / time / 1e9:.0f}" for name, time in seconds.items())
+    print(f"\nGFLOP/s of a large square product in float32: {', '.join(rates)}.")
+
+
 def make_floor(case: Case, device: str) -> tuple[Step, float]:
     """A product at the libraries' best rate, and how many of it make three of the case's size."""
     dtype, autocast = PRECISIONS[case.precision]
@@ -148,22 +167,18 @@ def make_floor(case: Case, device: str) -> tuple[Step, float]:
         x, w = (tensor.detach().to(autocast or dtype) for tensor in make_tensors(case, device)[:2])
         logits = x @ w.T
         return lambda: (torch.mm(x, w.T, out=logits), logits @ w, logits.T @ x), 1
-    side = 8192 if device == "cuda" else 2048
-    a, b, out = torch.randn(3, side, side, device=device).to(autocast or dtype)
+    side = 8192 if device == "cuda" else CPU_SIDE
     count = 3 * case.rows * case.features * case.classes / side**3
     if device == "cuda":  # it slows down as it heats up, so the floor runs as long as the case
+        a, b, out = torch.randn(3, side, side, device=device).to(autocast or dtype)
         repeats = max(1, round(count))
         return lambda: [torch.mm(a, b.T, out=out) for _ in range(repeats)], count / repeats
-    # On AMD's CPUs, torch.mm is far from the peak in float32.
-    products = {
-        "torch.mm": functools.partial(torch.mm, a, b.T, out=out),
-        "oneDNN": functools.partial(torch.ops.mkldnn._linear_pointwise, a, b, None, "none", [], ""),
-    }
+    products = square_cpu_products(autocast or dtype)
     seconds = median_seconds(products, device, rounds=3)
     return products[min(seconds, key=seconds.__getitem__)], count
 
 
-def measure(case: Case, workspaces: list[int], device: str) -> None:
+def measure(case: Case, workspaces: list[int | None], device: str) -> None:
     steps = make_steps(case, workspaces, device)
     floor_step, floor_count = make_floor(case, device)
     seconds = median_seconds(
@@ -180,13 +195,15 @@ def measure(case: Case, workspaces: list[int], device: str) -> None:
     peer_memory = mebibytes(fastest)
     for mib, ours in own_seconds.items():
         shape = f"{case.rows}, {case.features}, {case.classes:,}"
-        kind = f"{case.loss}, {case.precision}" + (f", {mib} MiB" if mib != 2048 else "")
+        kind = f"{case.loss}, {case.precision}" + (f", {mib} MiB" if mib is not None else "")
         peers = ", ".join(f"{name} {time / ours:.2f}" for name, time in seconds.items())
         ratios = seconds[fastest] / ours, ours / floor
         print_row([shape, kind, ours * 1e3, peers, *ratios, mebibytes(f"ours {mib}"), peer_memory])
 
 
 def run_cases(cases: list[Case], device: str) -> None:
+    if device == "cpu":
+        print_cpu_rates()
     print_header(
         "FC-softmax, forward and backward. Memory is beyond inputs and gradients.",
         ["N, D, C", "case", "ms", "peers / ours", "speed-up", "ours / floor", "MiB", "peer's MiB"],

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_ext as te
+from benchmarks import by_hand
 from benchmarks.memory import peak_bytes
 from benchmarks.stock import ARCFACE, draw_classes, sampled_arcface
 from benchmarks.timing import Step, median_seconds, print_header, print_row
@@ -63,11 +64,16 @@ def sampling_steps(rows, features, classes, rate, device) -> dict[str, Step]:
         loss = loss_function(input, head.weight, target, draw_classes(target, classes, rate))
         return torch.autograd.grad(loss, (input, head.weight))
 
-    return {
+    steps = {
         "ours": lambda: torch.autograd.grad(head(input, target), (input, head.weight)),
         "eager": functools.partial(partial_fc, sampled_arcface),
         "compiled": functools.partial(partial_fc, torch.compile(sampled_arcface, dynamic=False)),
     }
+    if device == "cpu":
+        arcface = functools.partial(by_hand.loss, **ARCFACE)
+        tiled = functools.partial(sampled_arcface, arcface=arcface)
+        steps["by hand"] = functools.partial(partial_fc, tiled)
+    return steps
 
 
 def linear_topk(input, weight, bias, k):
@@ -85,6 +91,8 @@ def time_topk(device: str, quick: bool) -> None:
             "eager": functools.partial(linear_topk, *arguments),
             "compiled": functools.partial(torch.compile(linear_topk, dynamic=False), *arguments),
         }
+        if device == "cpu":
+            steps["by hand"] = functools.partial(by_hand.topk, *arguments)
         print_row([f"{rows}, {features}, {classes:,}", k, *compare(steps, device)])
 
 

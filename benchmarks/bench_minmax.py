@@ -1,4 +1,9 @@
-"""minimum and maximum, with equal shapes and with broadcasts, against PyTorch's."""
+"""minimum and maximum, with equal shapes and with broadcasts, against PyTorch's.
+
+The eager peer is the faster of the built-in op, and that op with a backward written by hand.
+"""
+
+import functools
 
 import torch
 
@@ -29,6 +34,28 @@ BROADCASTS = {
 }
 
 
+class Extremum(torch.autograd.Function):
+    """Multiplies by a mask of floats, as `where` and masks of bools are slow on the CPU.
+
+    Unlike ours, it turns an infinite gradient into NaN.
+    """
+
+    @staticmethod
+    def forward(context, name, x, y):
+        context.save_for_backward(x, y)
+        context.y_wins = torch.gt if name == "minimum" else torch.lt
+        return getattr(torch, name)(x, y)
+
+    @staticmethod
+    def backward(context, grad):
+        x, y = context.saved_tensors
+        to_y = context.y_wins(x, y, out=torch.empty_like(grad)).mul_(grad)
+        if y.shape == grad.shape:
+            return None, grad - to_y, to_y
+        grad_y = to_y.sum_to_size(y.shape)
+        return None, torch.sub(grad, to_y, out=to_y), grad_y
+
+
 def make_case(name, broadcast, shape, dtype, device):
     x, y = (torch.randn(size, dtype=dtype, device=device) for size in BROADCASTS[broadcast](*shape))
     peer = getattr(torch, name)
@@ -36,7 +63,7 @@ def make_case(name, broadcast, shape, dtype, device):
         label=f"{name}, {broadcast}, {list(x.shape)} {str(dtype).removeprefix('torch.')}",
         inputs=[x, y],
         ours=getattr(te, name),
-        eager=[peer],
+        eager=[peer, functools.partial(Extremum.apply, name)],
         to_compile=peer,
         traffic=5 * x.nbytes + 3 * y.nbytes,
     )

@@ -1,4 +1,7 @@
-"""Scatter, forward and backward, against PyTorch's scatter and index ops, eager and compiled."""
+"""Scatter, forward and backward, against PyTorch's scatter and index ops, eager and compiled.
+
+The mean and the maximum also have peers that are built by hand from those ops.
+"""
 
 import math
 
@@ -41,6 +44,37 @@ def by_index(input, dim, index, src, reduce):
     return input.index_reduce(dim, index, src, TORCH_NAMES[reduce])
 
 
+def mean_by_sums(input, dim, index, src, reduce):
+    """Counts an expanded index only once, and leaves a simpler backward than scatter_reduce."""
+    is_expanded = index.stride(-1) == 0
+    counted, counts = (index[:, :1], input[:, :1]) if is_expanded else (index, input)
+    counts = torch.ones_like(counts).scatter_add_(dim, counted, src.new_ones(()).expand_as(counted))
+    return input.scatter_add(dim, index, src).div_(counts)
+
+
+class MaxByHand(torch.autograd.Function):
+    """Its backward works in place, on masks of floats."""
+
+    @staticmethod
+    def forward(context, input, dim, index, src, reduce):
+        output = input.scatter_reduce(dim, index, src, "amax")
+        context.save_for_backward(input, index, src, output)
+        context.dim = dim
+        return output
+
+    @staticmethod
+    def backward(context, grad):
+        (input, index, src, output), dim = context.saved_tensors, context.dim
+        input_wins = torch.eq(input, output, out=torch.empty_like(input))
+        src_wins = output.gather(dim, index).eq_(src)
+        shares = input_wins.scatter_add(dim, index, src_wins)
+        torch.div(grad, shares, out=shares)
+        return input_wins.mul_(shares), None, None, src_wins.mul_(shares.gather(dim, index)), None
+
+
+BY_HAND = {"mean": mean_by_sums, "max": MaxByHand.apply}
+
+
 def make_case(layout, elements, reduce, dtype, device):
     shape, dim, index = make_index(layout, elements, device)
     input, src = (torch.randn(size, dtype=dtype, device=device) for size in (shape, index.shape))
@@ -50,13 +84,15 @@ def make_case(layout, elements, reduce, dtype, device):
 
     plain = index[:, 0] if "rows" in layout else index
     peers = [bind(by_scatter, index), *([bind(by_index, plain)] if plain.dim() == 1 else [])]
+    peers += [bind(BY_HAND[reduce], index)] if reduce in BY_HAND else []
+    last_compiles_best = reduce == "mean" or ("rows" in layout and reduce in (None, "sum"))
     dtype_name = str(dtype).removeprefix("torch.")
     return Case(
         label=f"{reduce or 'replace'}, {layout}, {list(src.shape)} {dtype_name}",
         inputs=[input, src],
         ours=bind(te.scatter, index),
         eager=peers,
-        to_compile=peers[-1] if "rows" in layout and reduce in (None, "sum") else peers[0],
+        to_compile=peers[-1] if last_compiles_best else peers[0],
         # A sum hands the output's gradient on as the input's.
         traffic=2 * (plain.nbytes + src.nbytes) + (3 if reduce == "sum" else 4) * input.nbytes,
     )

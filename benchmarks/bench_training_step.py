@@ -5,16 +5,15 @@ import os
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_ext as te
+from benchmarks import by_hand
 from benchmarks.timing import median_seconds, print_header, print_row
 from examples.shufflenet import ShuffleNetV2
 from tests.ranks import run_ranks
-from tests.reference.fc_softmax import with_margin
 
 RANKS, FEATURES, CLASSES = 2, 128, 500_000
 SCALE, MARGIN = 64.0, 0.5
@@ -34,40 +33,24 @@ class GatherRows(torch.autograd.Function):
         return RANKS * grad.chunk(RANKS)[dist.get_rank()], None
 
 
-class ShardedCrossEntropy(torch.autograd.Function):
-    """Works in place on the logits, as Partial FC does."""
-
-    @staticmethod
-    def forward(context, logits: Tensor, rows: Tensor, columns: Tensor, group) -> Tensor:
-        largest = logits.amax(1, keepdim=True)
-        dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
-        sums = logits.new_zeros(2, len(logits))
-        sums[0, rows] = logits.sub_(largest)[rows, columns]
-        sums[1] = logits.exp_().sum(1)
-        dist.all_reduce(sums, group=group)
-        context.save_for_backward(logits, sums[1], rows, columns)
-        return (sums[1].log() - sums[0]).mean()
-
-    @staticmethod
-    def backward(context, grad: Tensor):
-        exponentials, totals, rows, columns = context.saved_tensors
-        exponentials[rows, columns] -= totals[rows]
-        return exponentials.mul_((grad / len(totals) / totals).unsqueeze(1)), None, None, None
-
-
 class StockHead(nn.Module):
+    """Shards the classes as Partial FC does."""
+
     def __init__(self, ours: te.DistributedFCSoftmax, group) -> None:
         super().__init__()
         self.weight = copy.deepcopy(ours.weight)
-        self.start, self.end, self.group = ours.class_start, ours.class_end, group
+        self.start, self.group = ours.class_start, group
 
     def forward(self, features: Tensor, target: Tensor) -> Tensor:
         features, target = (GatherRows.apply(tensor, self.group) for tensor in (features, target))
-        rows = ((target >= self.start) & (target < self.end)).nonzero()[:, 0]
-        columns = target[rows] - self.start
-        logits = F.linear(SCALE * F.normalize(features), F.normalize(self.weight))
-        logits[rows, columns] = SCALE * with_margin(logits[rows, columns] / SCALE, MARGIN, 0)
-        return ShardedCrossEntropy.apply(logits, rows, columns, self.group)
+        own = torch.stack(
+            by_hand.rivals_and_target(features, self.weight, target - self.start, SCALE)
+        )
+        parts = [torch.empty_like(own) for _ in range(RANKS)]
+        dist.all_gather(parts, own.detach(), group=self.group)
+        parts[dist.get_rank()] = own
+        rivals, target_logits = torch.stack(parts).unbind(1)
+        return by_hand.mean_loss(rivals.logsumexp(0), target_logits.sum(0), SCALE, MARGIN)
 
 
 def make_step(backbone: nn.Module, head: nn.Module, group, batch: int, losses: list[float]):

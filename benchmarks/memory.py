@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 import torch_ext as te
+from benchmarks import by_hand
 from benchmarks.timing import Step
 
 
@@ -18,6 +19,7 @@ def peak_bytes(step: Step, device: str) -> int:
         return torch.cuda.max_memory_allocated() - before
     # Or the step would reuse pages that are already counted.
     te.empty_cache()
+    by_hand.workspace.cache_clear()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak resident size
     before = _peak_resident_bytes()

@@ -1,13 +1,31 @@
 """The benchmarks' own logic. No test here depends on a measured time."""
 
+import functools
 import xml.etree.ElementTree as ElementTree
 
 import pytest
 import torch
 
-from benchmarks import bench_random, bench_scaling, chart, pages, timing
+import torch_ext as te
+from benchmarks import (
+    bench_channel_shuffle,
+    bench_head,
+    bench_minmax,
+    bench_random,
+    bench_scaling,
+    bench_scatter,
+    bench_training_step,
+    by_hand,
+    chart,
+    pages,
+    stock,
+    timing,
+)
 from benchmarks.draw import verdict
 from benchmarks.draw.dice import Draw
+from benchmarks.draw.interfaces import as_list
+from tests.fc_softmax_helpers import OPTIONS, assert_near, evaluate, evaluate_exactly, make_problem
+from tests.ranks import run_ranks
 
 
 @pytest.mark.parametrize("family", bench_random.FAMILIES)
@@ -18,6 +36,84 @@ def test_drawn_cases_agree_with_their_peers(family, monkeypatch, capsys):
     options = f"--family {family} --count {count} --seed 1 --scale 1e-3 --interface python"
     bench_random.main([*options.split(), "--device", "cpu"])
     assert f"| {family} | python | {count} |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("name", ["cosine", "arcface", "all_cosine"])
+def test_the_loss_that_is_compiled_is_the_same_loss(name, reduction, monkeypatch):
+    problem = make_problem(20, 4, 30, {**OPTIONS[name], "reduction": reduction}, torch.float64)
+    tensors = {key: value for key, value in problem.items() if torch.is_tensor(value)}
+    expected = evaluate_exactly(problem)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    loss = stock.loss(**{key: value for key, value in problem.items() if key not in tensors})
+    assert_near(evaluate(loss, tensors), expected, 1e-11)
+
+
+@pytest.mark.parametrize("classes", [20, 128, 129])
+@pytest.mark.parametrize("options", [{}, stock.ARCFACE], ids=["plain", "arcface"])
+def test_the_loss_by_hand_is_the_same_loss(options, classes, monkeypatch):
+    monkeypatch.setattr(by_hand, "tile_width", lambda rows: 64)
+    problem = make_problem(20, 4, classes, options)
+    problem["target"][4::5] = classes - 1
+    assert_near(evaluate(by_hand.loss, problem), evaluate_exactly(problem), 1e-5)
+
+
+@pytest.mark.parametrize(("classes", "k"), [(20, 20), (1000, 1), (1000, 7), (129, 100)])
+def test_topk_by_hand_is_the_same_topk(classes, k, monkeypatch):
+    monkeypatch.setattr(by_hand, "tile_width", lambda rows: 64)
+    arguments = torch.randn(5, 4), torch.randn(classes, 4), torch.randn(classes), k
+    torch.testing.assert_close(by_hand.topk(*arguments), tuple(bench_head.linear_topk(*arguments)))
+
+
+def compare_heads(rank, size):
+    head = te.DistributedFCSoftmax(4, 31, **stock.ARCFACE)
+    torch.manual_seed(rank)
+    input, target = torch.randn(6, 4, requires_grad=True), torch.randint(31, (6,))
+
+    def results(module):
+        loss = module(input, target)
+        return loss, *torch.autograd.grad(loss, (input, module.weight))
+
+    peer = bench_training_step.StockHead(head, None)
+    torch.testing.assert_close(results(peer), results(head), rtol=1e-4, atol=1e-4)
+
+
+def test_the_stock_head_is_the_same_head():
+    run_ranks(bench_training_step.RANKS, compare_heads)
+
+
+MEMORY_BOUND_CASES = [
+    *(
+        functools.partial(bench_channel_shuffle.make_case, 2, 6, 3, torch.float32, channels_last)
+        for channels_last in (False, True)
+    ),
+    *(
+        functools.partial(bench_minmax.make_case, name, broadcast, (2, 3, 4, 5), torch.float32)
+        for name in ("minimum", "maximum")
+        for broadcast in bench_minmax.BROADCASTS
+    ),
+    *(
+        functools.partial(bench_scatter.make_case, layout, 1024, reduce, torch.float32)
+        for layout in bench_scatter.LAYOUTS
+        for reduce in ("sum", "mean", "max")
+    ),
+]
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_memory_bound_peers_compute_what_we_do():
+    def results(function, inputs):
+        outputs = as_list(function(*inputs))
+        torch.manual_seed(0)
+        grads = [torch.randn(output.shape) for output in outputs]
+        return *outputs, *torch.autograd.grad(outputs, inputs, grads)
+
+    for make_case in MEMORY_BOUND_CASES:
+        case = make_case("cpu")
+        inputs = [tensor.requires_grad_() for tensor in case.inputs]
+        expected = results(case.ours, inputs)
+        for peer in *case.eager, case.to_compile:
+            torch.testing.assert_close(results(peer, inputs), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

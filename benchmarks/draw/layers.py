@@ -86,7 +86,7 @@ def forward(dice: Dice) -> Draw:
 
 def loss_and_correct(dice: Dice) -> Draw:
     draw, head = head_loss(dice, "loss_and_correct")
-    names = ["reduction", "ignore_index", "label_smoothing", "z_loss", "arc_margin", "cos_margin"]
+    names = ["reduction", "label_smoothing", "z_loss", "arc_margin", "cos_margin"]
     options = {name: getattr(head, name) for name in names}
     softcap, cosine_scale = head.softcap, head.cosine_scale
 
