@@ -69,7 +69,9 @@ def test_every_cut(shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("shape", [(630, 320, 1300), (1300, 320, 490), (90, 2100, 700)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(630, 320, 1300), (1300, 320, 490), (90, 2100, 700), (900, 2100, 90)], ids=str
+)
 def test_threads_that_share_their_sums(shape, dtype):
     """On so many threads, the limit on scratch memory shortens the pieces and makes teams."""
     for name, workspace_mib, count in ("weighted", 2048, 29), ("all_cosine", 1, 64):

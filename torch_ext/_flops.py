@@ -48,7 +48,7 @@ def _backward(
 
 
 def _topk(input: Size, weight: Size, *_: Any, out_shape: Sequence[Size]) -> int:
-    return 2 * input[0] * weight.numel()
+    return 2 * input[0] * weight[0] * weight[1]
 
 
 def _sharded_topk(
@@ -64,7 +64,7 @@ def _sharded_topk(
     out_shape: Sequence[Size],
 ) -> int:
     senders = 1 if integers[_REPLICATED_INPUT] else process_group(group).size()
-    return 2 * senders * rank_rows * weight.numel()
+    return 2 * senders * rank_rows * weight[0] * weight[1]
 
 
 def _register(counter: ModuleType) -> None:
