@@ -15,6 +15,8 @@ ONLY_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",  # our kernels, ATen's and Inductor's
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",  # torch.mm
     "ONEDNN_MAX_CPU_ISA": "AVX2",  # the floor
+    # Inductor's cache ignores the instruction set, and its AVX-512 loops go wrong under AVX2.
+    "TORCH_COMPILE_CACHE_KEY_TAG": "avx2",
 }
 # Only float32: with these settings, PyTorch's bfloat16 products are far below any peak.
 CASES = [*(Case(*shape) for shape in DESIGN_SHAPES), *ARCFACE_CASES]
