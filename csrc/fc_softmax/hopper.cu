@@ -59,8 +59,12 @@ constexpr bool kBuilt = [] {
 CUtensorMap map_boxes(const Matrix& matrix, int64_t rows, int64_t columns, uint32_t box_rows) {
   static const auto encode = [] {
     void* function = nullptr;
+#if CUDART_VERSION >= 12050
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
                                                 cudaEnableDefault));
+#else
+    check_cuda(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
+#endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)};

@@ -103,7 +103,7 @@ struct Updates {
 
   // For global memory, which is quicker to update a run at a time.
   __device__ __forceinline__ void apply_run(Mode mode, S* slots) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
     if constexpr (std::is_same_v<S, float>) {
       if (mode == Mode::Sum) {
         atomicAdd(reinterpret_cast<float4*>(slots + offsets[0]),
