@@ -4,26 +4,41 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path(__file__).resolve().parent
-PROBE = (
-    "import importlib.metadata as m, importlib.util as u;"
-    "print(m.version('torch').split('+')[0], u.find_spec('torch').submodule_search_locations[0])"
-)
+PROBE = """
+import sys
+sys.path = list(filter(None, sys.path))  # without the working folder
+from importlib import metadata, util
+print(metadata.version("torch").split("+")[0], *util.find_spec("torch").submodule_search_locations)
+"""
 
 
-def find_torch() -> list[str] | None:
-    """Returns PyTorch's version and folder. -E looks past pip's build isolation."""
-    for flags in ([], ["-E"]):
-        probe = subprocess.run(
-            [sys.executable, *flags, "-c", PROBE], capture_output=True, text=True
-        )
-        if probe.returncode == 0:
-            return probe.stdout.strip().split(" ", 1)
-    return None
+def ask_for_torch(python: str, **process_options: Any) -> list[str] | None:
+    """Returns the version and folder of the PyTorch that `python` would import."""
+    probe = subprocess.run([python, "-c", PROBE], capture_output=True, text=True, **process_options)
+    return probe.stdout.strip().split(" ", 1) if probe.returncode == 0 else None
+
+
+def find_installers_torch() -> list[str] | None:
+    """Looks past build isolation, by starting Python as the parent process, pip, was started.
+
+    An installer passes on nothing that names its environment, which need not be the active one.
+    """
+    parent = Path("/proc", str(os.getppid()))
+    try:
+        if "python" not in (parent / "exe").readlink().name:
+            return None
+        python = os.fsdecode((parent / "cmdline").read_bytes().split(b"\0")[0])
+        variables = (parent / "environ").read_bytes().split(b"\0")
+        environment = dict(entry.split(b"=", 1) for entry in variables if b"=" in entry)
+        return ask_for_torch(python, env=environment, cwd=parent / "cwd")
+    except OSError:  # another user's process, or one that has changed its title
+        return None
 
 
 class CMakeBuild(build_ext):
@@ -40,7 +55,7 @@ class CMakeBuild(build_ext):
         self.spawn(["cmake", "--install", str(build), "--prefix", str(package / "_native")])
 
 
-TORCH = find_torch()
+TORCH = ask_for_torch(sys.executable) or find_installers_torch()
 setup(
     ext_modules=[Extension("torch_ext._native", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
