@@ -17,6 +17,7 @@ include(cmake/LocateTorch.cmake)
 if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "torch_ext needs PyTorch 2.11 or newer, found ${TORCH_VERSION}")
 endif()
+include(cmake/HostCompiler.cmake)
 
 # A file's name says how it is compiled: cpu*.cpp once per instruction set, *.cu by nvcc.
 file(GLOB host_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
@@ -29,9 +30,12 @@ list(REMOVE_ITEM host_sources ${cpu_sources} ${cuda_runtime_source} ${python_sou
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc csrc/include)
 target_link_libraries(settings INTERFACE TorchExt::LibTorch)
-# Without OpenMP, at::parallel_for quietly runs on one thread.
+# Threads come from PyTorch, and of OpenMP only `#pragma omp simd` is used, which needs no runtime.
 target_compile_options(settings INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp;-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<COMPILE_LANGUAGE:CXX>:SHELL:-include core/thread_pool.h>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-openmp;-fopenmp-simd>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-unknown-pragmas;-Wno-bitwise-instead-of-logical>"
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math>")
 
 include(cmake/JoinByFolder.cmake)
@@ -46,8 +50,10 @@ target_link_libraries(host_files PRIVATE settings)
 target_compile_definitions(host_files PRIVATE $<TARGET_PROPERTY:host,COMPILE_DEFINITIONS>)
 
 add_library(torch_ext SHARED $<TARGET_OBJECTS:host>)
-target_link_libraries(torch_ext PRIVATE settings)
-target_link_options(torch_ext PRIVATE -fopenmp LINKER:--no-undefined)
+# No --no-undefined: at::vec calls SLEEF, which is inside libtorch_cpu.so in some builds of PyTorch
+# and one of its dependencies in others. The loader finds it either way.
+find_package(Threads REQUIRED)
+target_link_libraries(torch_ext PRIVATE settings Threads::Threads)
 set_target_properties(torch_ext PROPERTIES INSTALL_RPATH "$ORIGIN/../../../torch/lib")
 
 # The linker keeps the first copy of an inline function, so the sets go from oldest to newest.
@@ -69,19 +75,21 @@ if(cpu_sources)
   endforeach()
 endif()
 
-include(CheckLanguage)
+include(cmake/CudaCompiler.cmake)
+include(cmake/CudaTargets.cmake)
 if(TORCH_EXT_EMULATE_CUDA)
   include(tests/emulation/Emulation.cmake)
-elseif(TORCH_CUDA_VERSION)
-  check_language(CUDA)
+else()
+  find_nvcc(nvcc)
 endif()
-if(TORCH_CUDA_VERSION AND CMAKE_CUDA_COMPILER)
-  include(cmake/CudaTargets.cmake)
+if(nvcc)
+  choose_cuda_targets(TORCH_EXT_CUDA_TARGETS CMAKE_CUDA_ARCHITECTURES "${nvcc}")
+  set(CMAKE_CUDA_COMPILER ${nvcc})
   enable_language(CUDA)
   target_compile_definitions(host PRIVATE TORCH_EXT_WITH_CUDA)
   target_sources(torch_ext PRIVATE ${cuda_sources} ${cuda_runtime_source})
   find_package(CUDAToolkit REQUIRED)
-  target_link_libraries(torch_ext PRIVATE CUDA::cudart_static "${TORCH_LIBRARY_DIR}/libc10_cuda.so")
+  target_link_libraries(torch_ext PRIVATE CUDA::cudart_static)
   set_target_properties(torch_ext PROPERTIES CUDA_VISIBILITY_PRESET hidden
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
   # CMake 3.25.1 (Debian 12) ignores CUDA_STANDARD 20.

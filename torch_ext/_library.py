@@ -9,6 +9,15 @@ import torch
 
 _REBUILD = "Rebuild it: pip install --force-reinstall --no-deps --no-cache-dir <its source>"
 
+
+def _release(version: str) -> str:
+    """Drops a label such as +cpu, which leaves the C++ interface as it is.
+
+    In a build from source, such as 2.12.0a0+git1a2b3c4, the label is all that names the commit.
+    """
+    return version if "a0+" in version else version.partition("+")[0]
+
+
 try:
     build = importlib.import_module("torch_ext._native")
 except ModuleNotFoundError:
@@ -16,7 +25,7 @@ except ModuleNotFoundError:
         f"torch_ext is not built. Build it: pip install {Path(__file__).parents[1]}"
     ) from None
 
-if build.torch_version != str(torch.__version__):
+if _release(build.torch_version) != _release(str(torch.__version__)):
     raise ImportError(
         f"torch_ext was built for PyTorch {build.torch_version}, but this is {torch.__version__}. "
         + _REBUILD
@@ -28,12 +37,15 @@ cmake_prefix_path = str(_root / "share" / "cmake")
 
 try:
     _bind = importlib.import_module("torch_ext._native.direct_call").bind
+    torch.ops.load_library(library_path)
 except ModuleNotFoundError:
     raise ImportError(
         f"torch_ext was built for another Python, or from older source. {_REBUILD}"
     ) from None
-
-torch.ops.load_library(library_path)
+except (ImportError, OSError) as error:  # such as a symbol that this build of PyTorch lacks
+    raise ImportError(
+        f"torch_ext does not load with this build of PyTorch or this system. {_REBUILD}"
+    ) from error
 
 
 def direct_call(name: str) -> Callable[..., Any]:

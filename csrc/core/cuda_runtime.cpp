@@ -1,7 +1,8 @@
-// The one place where PyTorch's CUDA state is read.
+// The one place where PyTorch's CUDA state is read. It links none of PyTorch's CUDA libraries, so
+// that a build with CUDA kernels also loads beside a PyTorch without CUDA.
 #define TORCH_EXT_WITH_CUDA
-#include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAStream.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <cuda_runtime_api.h>
 
 #include "core/launch.h"
 
@@ -14,10 +15,16 @@ bool runs_cuda_kernels(c10::Device device) {
 CudaContext cuda_context(c10::Device device) {
   const auto attribute = [&](cudaDeviceAttr name) {
     int value = 0;
-    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, name, device.index()));
+    const cudaError_t status = cudaDeviceGetAttribute(&value, name, device.index());
+    TORCH_CHECK(status != cudaErrorInsufficientDriver, "torch_ext was built with CUDA ",
+                CUDART_VERSION / 1000,
+                ", which this machine's driver cannot run. Rebuild it for this PyTorch: "
+                "pip install --force-reinstall --no-deps --no-cache-dir <its source>");
+    TORCH_CHECK(status == cudaSuccess, "torch_ext: CUDA error: ", cudaGetErrorString(status));
     return value;
   };
-  return {c10::cuda::getCurrentCUDAStream(device.index()).stream(),
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  return {static_cast<cudaStream_t>(stream.native_handle()),
           attribute(cudaDevAttrMultiProcessorCount),
           10 * attribute(cudaDevAttrComputeCapabilityMajor) +
               attribute(cudaDevAttrComputeCapabilityMinor)};
