@@ -1,9 +1,12 @@
 """What holds for the package as a whole. scripts/check_install covers the ways to install it."""
 
 import inspect
-import shutil
+import re
+import runpy
 import subprocess
 import sys
+import types
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,9 +33,9 @@ print(*set(sys.modules) - before)
 """
 
 
-def python(*arguments, folder=CHECKOUT):
+def python(*arguments):
     command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    return subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
 
 
 def public_objects():
@@ -72,22 +75,80 @@ def test_module_reports_the_build():
         assert fact in report
 
 
+def test_first_use():
+    run = python("-m", "tests.first_use")
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("bad_rows", [[0], [-1], [0, 32, -1]], ids=str)
+def test_an_error_on_any_thread_reaches_the_caller(request, bad_rows):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    values = torch.ones(64, 4096)
+    index = torch.zeros(64, 4096, dtype=torch.long)
+    index[bad_rows, 7] = 5000
+    with pytest.raises(RuntimeError, match="but index holds 5000"):
+        te.scatter(values, 1, index, values, reduce="sum")
+
+
+def test_library_needs_nothing_that_only_some_builds_of_pytorch_have():
+    section = subprocess.check_output(["readelf", "--dynamic", te.library_path], text=True)
+    needed = re.findall(r"NEEDED.*\[(.+)\]", section)
+    assert "libtorch_cpu.so" in needed
+    assert [name for name in needed if re.search("omp|cuda|sleef", name)] == []
+
+
+@pytest.fixture
+def load_library(tmp_path, monkeypatch):
+    """Runs _library.py on a build whose Python module has the given source, and no library."""
+
+    def load(built_for, running, module_source=None):
+        build = types.ModuleType("torch_ext._native")
+        build.torch_version, build.__path__ = built_for, [str(tmp_path)]
+        if module_source:
+            (tmp_path / "direct_call.py").write_text(module_source)
+        monkeypatch.setitem(sys.modules, build.__name__, build)
+        monkeypatch.delitem(sys.modules, "torch_ext._native.direct_call")
+        monkeypatch.setattr(torch, "__version__", running)
+        with pytest.raises(ImportError, match=REBUILD) as error:
+            runpy.run_path(CHECKOUT / "torch_ext" / "_library.py")
+        return str(error.value)
+
+    return load
+
+
 @pytest.mark.parametrize(
-    ("version", "message"),
+    ("built_for", "running"),
     [
-        ("2.10.0+cpu", f"built for PyTorch 2.10.0+cpu, but this is {torch.__version__}"),
-        (torch.__version__, "built for another Python"),
+        ("2.10.0+cpu", "2.11.0+cpu"),
+        ("2.14.0", "2.14.1"),
+        ("2.17.0.dev20270101+cpu", "2.17.0.dev20270102+cpu"),
+        ("2.12.0a0+git1a2b3c4", "2.12.0a0+git5d6e7f8"),
+        ("2.12.0a0+git1a2b3c4", "2.12.0"),
     ],
-    ids=["PyTorch", "Python"],
 )
-def test_a_build_for_other_versions_is_refused_before_the_library_loads(tmp_path, version, message):
-    package = tmp_path / "torch_ext"
-    shutil.copytree(CHECKOUT / "torch_ext", package, ignore=shutil.ignore_patterns("_native"))
-    (package / "_native").mkdir()
-    (package / "_native" / "__init__.py").write_text(f'torch_version = "{version}"')
-    error = python("-c", "import torch_ext", folder=tmp_path).stderr.splitlines()[-1]
-    assert message in error
-    assert REBUILD in error
+def test_a_build_for_another_release_is_refused_before_it_loads(load_library, built_for, running):
+    assert f"built for PyTorch {built_for}, but this is {running}" in load_library(
+        built_for, running
+    )
+
+
+@pytest.mark.parametrize(
+    ("built_for", "running"),
+    [
+        ("2.16.0+cu132", "2.16.0+cpu"),
+        ("2.16.0+cpu", "2.16.0"),
+        ("2.17.0.dev20270101+cu132", "2.17.0.dev20270101+cpu"),
+        ("2.12.0a0+git1a2b3c4", "2.12.0a0+git1a2b3c4"),
+    ],
+)
+def test_another_build_of_the_release_passes_on_to_the_next_check(load_library, built_for, running):
+    assert "built for another Python" in load_library(built_for, running)
+
+
+@pytest.mark.parametrize("source", ["raise ImportError('undefined symbol')", "bind = None"])
+def test_a_build_that_does_not_load_says_how_to_rebuild(load_library, source):
+    assert "does not load with this build of PyTorch" in load_library("2.16.0", "2.16.0", source)
 
 
 def test_a_build_without_cuda_says_how_to_rebuild(tmp_path):
