@@ -31,9 +31,14 @@ add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc csrc/include)
 target_link_libraries(settings INTERFACE TorchExt::LibTorch)
 # Threads come from PyTorch, and of OpenMP only `#pragma omp simd` is used, which needs no runtime.
+# With even that, Clang before 22 cannot capture a structured binding in a lambda.
+set(openmp_flags -fno-openmp)
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang OR CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 22)
+  list(APPEND openmp_flags -fopenmp-simd)
+endif()
 target_compile_options(settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:SHELL:-include core/thread_pool.h>"
-  "$<$<COMPILE_LANGUAGE:CXX>:-fno-openmp;-fopenmp-simd>"
+  "$<$<COMPILE_LANGUAGE:CXX>:${openmp_flags}>"
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-unknown-pragmas;-Wno-bitwise-instead-of-logical>"
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math>")
