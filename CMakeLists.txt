@@ -19,10 +19,11 @@ if(TORCH_VERSION VERSION_LESS 2.11)
 endif()
 include(cmake/HostCompiler.cmake)
 
-# A file's name says how it is compiled: cpu*.cpp once per instruction set, *.cu by nvcc.
-file(GLOB host_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
-file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/*/cpu*.cpp)
-file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/*/*.cu)
+# A file's path says how it is compiled: cpu/*.cpp and cpu*.cpp once per instruction set, *.cu by
+# nvcc, and the rest once, as host code.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp csrc/*/cpu/*.cpp csrc/*/cpu*.cpp)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/*.cu)
 set(cuda_runtime_source "${PROJECT_SOURCE_DIR}/csrc/core/cuda_runtime.cpp")
 file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 list(REMOVE_ITEM host_sources ${cpu_sources} ${cuda_runtime_source} ${python_sources})

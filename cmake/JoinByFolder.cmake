@@ -1,11 +1,11 @@
-# Writes one source file for each folder of csrc, which includes the given files of that folder.
+# Writes one source file for each folder of csrc, which includes the given files at any depth in it.
 # Parsing ATen's headers is most of a host file's cost, and this pays it once a family.
 # CMake's UNITY_BUILD would write absolute paths, which a compiler cache cannot share.
 function(join_by_folder result)
   set(folders "")
   foreach(source IN LISTS ARGN)
     file(RELATIVE_PATH source "${PROJECT_SOURCE_DIR}/csrc" "${source}")
-    cmake_path(GET source PARENT_PATH folder)
+    string(REGEX MATCH "^[^/]+" folder "${source}")
     list(APPEND folders ${folder})
     string(APPEND text_${folder} "#include <${source}>  // NOLINT(bugprone-suspicious-include)\n")
   endforeach()

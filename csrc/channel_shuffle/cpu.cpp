@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "channel_shuffle/cpu_channels.h"
-#include "strided/cpu_threads.h"
+#include "cpu/parallel.h"
 
 namespace torch_ext {
 namespace shuffle {
@@ -22,7 +22,7 @@ bool needs_staging(const CpuArgs& args, const View& input) {
   return transposed_dim(args.dims, input.strides) == args.channel_dim;
 }
 
-// As share_out() measures it. Short or strided lines take about twice as long as others.
+// As parallel_for() measures it. Short or strided lines take about twice as long as others.
 int64_t work_of(const CpuArgs& args, int64_t bytes) {
   const bool plain = args.channel_dim > 0 && args.inputs[0].strides[0] == 1 &&
                      args.sizes[0] * args.element_bytes >= 4 * kRegisterBytes;
@@ -95,7 +95,7 @@ void run(const CpuArgs& whole) {
   const Traffic traffic = Traffic::of(bytes);
   const Extents extents = choose_tile(whole, bytes);
   const Grid tiles(whole.dims, whole.sizes, extents);
-  share_out(tiles.size(), work_of(whole, bytes), [&](int64_t begin, int64_t end) {
+  parallel_for(tiles.size(), work_of(whole, bytes), [&](int64_t begin, int64_t end) {
     const Stage stages[] = {{whole, whole.inputs[0], extents}, {whole, whole.inputs[1], extents}};
     for (int64_t index = begin; index < end; ++index) {
       const Tile tile = tiles[index];

@@ -3,13 +3,13 @@
 #pragma once
 
 #include "channel_shuffle/math.h"
-#include "strided/cpu_copy.h"
-#include "strided/cpu_grid.h"
-#include "strided/cpu_weave.h"
+#include "cpu/copy.h"
+#include "cpu/grid.h"
+#include "cpu/interleave.h"
 
 namespace torch_ext::shuffle::inline CPU_CAPABILITY {
 
-using namespace strided;
+using namespace cpu;
 
 struct Span {
   int64_t begin, end;

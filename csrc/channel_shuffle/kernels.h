@@ -1,7 +1,7 @@
 #pragma once
 
+#include "core/dims.h"
 #include "core/kernel.h"
-#include "strided/dims.h"
 
 namespace torch_ext {
 namespace shuffle {
@@ -10,7 +10,7 @@ namespace shuffle {
 struct View {
   char* data;
   int64_t channels;
-  int64_t strides[strided::kMaxDims];  // in elements
+  int64_t strides[kMaxDims];  // in elements
 };
 
 // Dimensions are merged where they can be, and listed as the outputs lie, from the innermost out.
@@ -19,7 +19,7 @@ struct CpuArgs {
   int64_t groups, group_size;
   int64_t first_channel;  // of the outputs
   int dims, channel_dim;
-  int64_t sizes[strided::kMaxDims];  // the channels are the two outputs'
+  int64_t sizes[kMaxDims];  // the channels are the two outputs'
   View inputs[2];
   View outputs[2];  // dense neighbours; only the second may be empty
 };

@@ -111,7 +111,7 @@ void fill_on_cpu(Inputs& inputs, int64_t groups, int64_t first_channel, MemoryFo
       args.sizes[last] *= sizes[dim];
       return true;
     }
-    if (args.dims == strided::kMaxDims) return false;
+    if (args.dims == kMaxDims) return false;
     for (int at = 0; at < count; ++at) views[at]->strides[args.dims] = strides[at][dim];
     if (dim == 1) args.channel_dim = args.dims;
     args.sizes[args.dims++] =

@@ -5,10 +5,10 @@
 #include <bit>
 #include <numeric>
 
+#include "cpu/simd.h"
 #include "fc_softmax/cpu_lanes.h"
 #include "fc_softmax/cpu_memory.h"
 #include "fc_softmax/tile_kernels.h"
-#include "strided/cpu_vector.h"
 
 namespace torch_ext::fc_softmax {
 inline namespace CPU_CAPABILITY {
@@ -131,7 +131,7 @@ class BestLists {
   // makes up for the quadratic work of a sort by it.
   template <bool kOrEqual>
   static auto count_above(const Candidates<A>& list, const A* logits) {
-    using Lanes = strided::Vector<A>;
+    using Lanes = cpu::Vector<A>;
     using Counts = decltype(Lanes{} > Lanes{});
     std::array<at::vec::int_same_size_t<A>, kLanes<A>> result;
     for (size_t lane = 0; lane < result.size(); lane += sizeof(Lanes) / sizeof(A)) {

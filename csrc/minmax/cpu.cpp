@@ -1,6 +1,6 @@
 // Threads walk the tiles of cpu_plan.h, and hand their lines to the arithmetic of cpu_lines.h.
+#include "cpu/parallel.h"
 #include "minmax/cpu_sums.h"
-#include "strided/cpu_threads.h"
 
 namespace torch_ext {
 namespace minmax {
@@ -95,7 +95,7 @@ class TileWorker {
 
 void run_tiles(const Plan& plan, int element_bytes, LineKernel kernel) {
   const Grid tiles(plan.args.dims, plan.args.sizes, plan.tile, plan.order);
-  share_out(tiles.size(), plan.work, [&](int64_t begin, int64_t end) {
+  parallel_for(tiles.size(), plan.work, [&](int64_t begin, int64_t end) {
     TileWorker worker(plan, element_bytes, kernel);
     for (int64_t index = begin; index < end; ++index) worker.process(tiles[index]);
   });
@@ -107,7 +107,7 @@ void run_blocks(const Plan& plan, LineKernel kernel) {
   const Extents extents = plan.block();
   const Grid blocks(dims, plan.args.sizes, extents, plan.order);
   const SummedGradient<T> gradients[] = {{plan, extents, blocks, kX}, {plan, extents, blocks, kY}};
-  share_out(blocks.size(), plan.work, [&](int64_t begin, int64_t end) {
+  parallel_for(blocks.size(), plan.work, [&](int64_t begin, int64_t end) {
     TileWorker worker(plan, sizeof(T), kernel);
     Summer<T> summers[] = {{plan, gradients[kX], kX}, {plan, gradients[kY], kY}};
     const auto for_each_sum = [&](const auto& body) {

@@ -1,8 +1,8 @@
 // Adds a tile's running sums to their totals. It reads up to a register past the last sum.
 #pragma once
 
+#include "cpu/copy.h"
 #include "minmax/cpu_lines.h"
-#include "strided/cpu_copy.h"
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 

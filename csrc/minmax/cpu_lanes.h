@@ -5,11 +5,11 @@
 #include <bit>
 
 #include "core/dtype.h"
-#include "strided/cpu_vector.h"
+#include "cpu/simd.h"
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 
-using namespace strided;
+using namespace cpu;
 
 // The type in which long sums of T end.
 template <class T>

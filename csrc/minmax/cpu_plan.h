@@ -5,12 +5,12 @@
 // that share one filling of the buffers. A *block* is the tiles whose sums a thread holds at once.
 #pragma once
 
+#include "cpu/grid.h"
 #include "minmax/kernels.h"
-#include "strided/cpu_grid.h"
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 
-using namespace strided;
+using namespace cpu;
 
 constexpr int64_t kBufferBytes = 32 << 10;
 constexpr int64_t kTotalsPerBlock = 16 << 10;
@@ -46,7 +46,7 @@ struct Plan {
   Operand operands[kOperands];
   Extents result_strides;
   int64_t bytes;     // of the result
-  int64_t work = 0;  // as share_out() measures it
+  int64_t work = 0;  // as parallel_for() measures it
   Extents tile = kOnes;
   int line_dims = 1;
   Order order = kMemoryOrder;  // of tiles

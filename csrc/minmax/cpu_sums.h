@@ -2,8 +2,8 @@
 // totals, and where several blocks share a total, those to partial totals in memory.
 #pragma once
 
+#include "cpu/parallel.h"
 #include "minmax/cpu_fold.h"
-#include "strided/cpu_threads.h"
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 
@@ -75,19 +75,20 @@ class SummedGradient {
   void finish() const {
     if (parts_ == 1) return;
     constexpr int64_t kStretch = 2048;
-    share_out(ceil_div(count_, kStretch), parts_ * count_ * sizeof(Total<T>),
-              [&](int64_t begin, int64_t end) {
-                for (int64_t first = begin * kStretch; first < end * kStretch; first += kStretch) {
-                  const int64_t count = std::min(kStretch, count_ - first);
-                  Total<T>* totals = partials_ + first;
-                  for (int64_t part = 1; part < parts_; ++part) {
-                    const Total<T>* terms = totals + part * count_;
+    parallel_for(ceil_div(count_, kStretch), parts_ * count_ * sizeof(Total<T>),
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t first = begin * kStretch; first < end * kStretch;
+                        first += kStretch) {
+                     const int64_t count = std::min(kStretch, count_ - first);
+                     Total<T>* totals = partials_ + first;
+                     for (int64_t part = 1; part < parts_; ++part) {
+                       const Total<T>* terms = totals + part * count_;
 #pragma omp simd
-                    for (int64_t at = 0; at < count; ++at) totals[at] += terms[at];
-                  }
-                  round_totals<T>(gradient_ + first, totals, count);
-                }
-              });
+                       for (int64_t at = 0; at < count; ++at) totals[at] += terms[at];
+                     }
+                     round_totals<T>(gradient_ + first, totals, count);
+                   }
+                 });
   }
 
   int64_t totals_per_block = 0;

@@ -2,14 +2,12 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include "core/dims.h"
 #include "core/dtype.h"
 #include "core/kernel.h"
-#include "strided/dims.h"
 
 namespace torch_ext {
 namespace minmax {
-
-using strided::kMaxDims;
 
 constexpr int kX = 0, kY = 1, kGrad = 2;
 constexpr int kNone = -1, kBoth = 2;

@@ -76,7 +76,7 @@ void cpu_kernel<kIsa>(const Backward& args) {
 
 template <>
 void cpu_kernel<kIsa>(const Packing& args) {
-  strided::Box axes;
+  cpu::Box axes;
   for (int64_t dim = std::ssize(args.sizes) - 1, stride = 1; dim >= 0; --dim) {
     axes.add({args.sizes[dim], stride, args.strides[dim]});
     stride *= args.sizes[dim];

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/simd.h"
 #include "scatter/cpu_dispatch.h"
-#include "strided/cpu_vector.h"
 
 namespace torch_ext::scattering {
 namespace {
@@ -27,7 +27,7 @@ struct alignas(kCacheLine) AnyBuffer : std::array<std::byte, kChunk * sizeof(int
 void parallel(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {
   const auto run = [&](int64_t begin, int64_t end) {
     body(begin, end);
-    strided::end_streaming();
+    cpu::end_streaming();
   };
   count > grain ? at::parallel_for(0, count, grain, run) : run(0, count);
 }

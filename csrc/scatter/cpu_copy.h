@@ -3,8 +3,8 @@
 
 #include <cstring>
 
+#include "cpu/copy.h"
 #include "scatter/cpu_boxes.h"
-#include "strided/cpu_copy.h"
 
 namespace torch_ext::scattering {
 namespace {
@@ -45,10 +45,10 @@ TE_HOST_DEVICE void copy_bytes(const void* from, int64_t bytes, void* to) {
 
 // Such a result is streamed: its lines are neither read first nor push the inputs out of the cache.
 TE_HOST_DEVICE bool outgrows_cache(const View& result, const Box& whole) {
-  return result.data != nullptr && whole.size() * element_bytes(result) >= strided::kStreamedBytes;
+  return result.data != nullptr && whole.size() * element_bytes(result) >= cpu::kStreamedBytes;
 }
 
-// For single rows, too short to repay a call to strided::copy().
+// For single rows, too short to repay a call to cpu::copy().
 TE_HOST_DEVICE void store_bytes(const void* from, int64_t bytes, void* to, bool streams) {
   const int64_t head = -reinterpret_cast<intptr_t>(to) & (kCacheLine - 1);
   const int64_t tail = (bytes - head) & (kCacheLine - 1);
@@ -57,8 +57,8 @@ TE_HOST_DEVICE void store_bytes(const void* from, int64_t bytes, void* to, bool 
   const auto* source = static_cast<const char*>(from);
   auto* target = static_cast<char*>(to);
   if (head > 0) std::memcpy(target, source, head);
-  for (int64_t at = head; at < bytes - tail; at += strided::kRegisterBytes) {
-    strided::stream(target + at, strided::load<strided::Vector<char>>(source + at));
+  for (int64_t at = head; at < bytes - tail; at += cpu::kRegisterBytes) {
+    cpu::stream(target + at, cpu::load<cpu::Vector<char>>(source + at));
   }
   if (tail > 0) std::memcpy(target + bytes - tail, source + bytes - tail, tail);
 }
@@ -82,22 +82,22 @@ TE_HOST_DEVICE void convert(const From* __restrict from, int64_t size, To* __res
   for (; k < size; ++k) to[k] = static_cast<To>(from[k]);  // NOLINT(bugprone-signed-char-misuse)
 }
 
-strided::Box axes_of(const View& from, const View& to, const Box& box) {
-  strided::Box axes;
+cpu::Box axes_of(const View& from, const View& to, const Box& box) {
+  cpu::Box axes;
   axes.add({box.inners, to.inner_stride, from.inner_stride});
   axes.add({box.middles, to.middle_stride, from.middle_stride});
   axes.add({box.outers, to.outer_stride, from.outer_stride});
   return axes;
 }
 
-bool has_dense_runs(const strided::Box& axes, int64_t shortest) {
-  const strided::Axis run = axes.axes[0];
+bool has_dense_runs(const cpu::Box& axes, int64_t shortest) {
+  const cpu::Axis run = axes.axes[0];
   return run.to == 1 && run.from == 1 && run.size >= shortest;
 }
 
-void copy_axes(const strided::Box& axes, int64_t bytes, const void* from, void* to) {
+void copy_axes(const cpu::Box& axes, int64_t bytes, const void* from, void* to) {
   if (!has_dense_runs(axes, kBytesPerCopy / bytes)) {
-    return strided::copy(axes, static_cast<int>(bytes), to, from);
+    return cpu::copy(axes, static_cast<int>(bytes), to, from);
   }
   dispatch_word(static_cast<int>(bytes), [&]<class T>(T) {
     axes.for_each<1>(
@@ -107,7 +107,7 @@ void copy_axes(const strided::Box& axes, int64_t bytes, const void* from, void* 
 }
 
 // Along the outermost axis that is long enough to be shared evenly, or else the longest.
-void copy_in_parallel(const strided::Box& axes, int64_t bytes, const void* from, void* to) {
+void copy_in_parallel(const cpu::Box& axes, int64_t bytes, const void* from, void* to) {
   constexpr int64_t kBytesPerThread = 128 << 10;
   int64_t total = bytes;
   int cut = 0;
@@ -115,22 +115,21 @@ void copy_in_parallel(const strided::Box& axes, int64_t bytes, const void* from,
     total *= axes.axes[axis].size;
     if (axes.axes[axis].size >= std::min<int64_t>(64, axes.axes[cut].size)) cut = axis;
   }
-  const strided::Axis shared = axes.axes[cut];
-  parallel(shared.size, ceil_div(kBytesPerThread, total / shared.size),
-           [&](int64_t begin, int64_t end) {
-             strided::Box part;
-             for (int axis = 0; axis < axes.count; ++axis) {
-               part.add(axis == cut ? strided::Axis{end - begin, shared.to, shared.from}
-                                    : axes.axes[axis]);
-             }
-             copy_axes(part, bytes, static_cast<const char*>(from) + begin * shared.from * bytes,
-                       static_cast<char*>(to) + begin * shared.to * bytes);
-           });
+  const cpu::Axis shared = axes.axes[cut];
+  parallel(
+      shared.size, ceil_div(kBytesPerThread, total / shared.size), [&](int64_t begin, int64_t end) {
+        cpu::Box part;
+        for (int axis = 0; axis < axes.count; ++axis) {
+          part.add(axis == cut ? cpu::Axis{end - begin, shared.to, shared.from} : axes.axes[axis]);
+        }
+        copy_axes(part, bytes, static_cast<const char*>(from) + begin * shared.from * bytes,
+                  static_cast<char*>(to) + begin * shared.to * bytes);
+      });
 }
 
 // Both views start at the chunk's corner. Where their dtypes differ, one is computed as the other.
 __attribute__((noinline)) void copy_chunk(const View& from, const View& to, const Box& chunk) {
-  const strided::Box axes = axes_of(from, to, chunk);
+  const cpu::Box axes = axes_of(from, to, chunk);
   if (from.dtype == to.dtype) return copy_axes(axes, element_bytes(to), from.data, to.data);
   const bool widens = element_bytes(from) < element_bytes(to);
   if (chunk.size() > 1 && !has_dense_runs(axes, std::min<int64_t>(64, chunk.size()))) {
@@ -140,7 +139,7 @@ __attribute__((noinline)) void copy_chunk(const View& from, const View& to, cons
     return copy_chunk(staged, to, chunk);
   }
   const auto convert_runs = [&]<class From, class To>(From, To) {
-    const strided::Axis run = axes.axes[0], row = axes.axes[1];
+    const cpu::Axis run = axes.axes[0], row = axes.axes[1];
     axes.for_each<1>(static_cast<To*>(to.data), static_cast<const From*>(from.data),
                      [&](To* target, const From* source) {
                        // The hardware does not follow runs from page to page.
@@ -162,7 +161,7 @@ __attribute__((noinline)) void copy_chunk(const View& from, const View& to, cons
 
 // copy_chunk(), into a result that outgrows the cache.
 void stream_chunk(const View& from, const View& to, const Box& chunk) {
-  const strided::Box axes = axes_of(from, to, chunk);
+  const cpu::Box axes = axes_of(from, to, chunk);
   if (from.dtype != to.dtype || !has_dense_runs(axes, 16)) return copy_chunk(from, to, chunk);
   dispatch_bits(to.dtype, [&]<class T>(T) {
     axes.for_each<1>(static_cast<T*>(to.data), static_cast<const T*>(from.data),

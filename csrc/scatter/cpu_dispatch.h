@@ -5,8 +5,8 @@
 
 #include <array>
 
+#include "cpu/simd.h"
 #include "scatter/math.h"
-#include "strided/cpu_vector.h"
 
 namespace torch_ext::scattering {
 namespace {

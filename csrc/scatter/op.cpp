@@ -6,10 +6,10 @@
 
 #include "core/allocate.h"
 #include "core/block_cache.h"
+#include "core/dims.h"
 #include "core/dispatcher.h"
 #include "core/launch.h"
 #include "scatter/math.h"
-#include "strided/dims.h"
 
 namespace torch_ext {
 namespace scattering {
@@ -164,7 +164,7 @@ class Layout {
       kept_.push_back(tensor);
       return {data, (*strides)[0], (*strides)[1], (*strides)[2], dtype};
     }
-    if (runs_cuda_kernels(device_) || std::ssize(sizes) > strided::kMaxDims) {
+    if (runs_cuda_kernels(device_) || std::ssize(sizes) > kMaxDims) {
       return view(corner(tensor, sizes).contiguous(), sizes);
     }
     // ATen's copy is several times slower on short rows.

@@ -5,10 +5,10 @@
 #include <array>
 #include <utility>
 
+#include "core/dims.h"
 #include "core/kernel.h"
-#include "strided/dims.h"
 
-namespace torch_ext::strided::inline CPU_CAPABILITY {
+namespace torch_ext::cpu::inline CPU_CAPABILITY {
 
 using Extents = std::array<int64_t, kMaxDims>;
 using Order = std::array<int, kMaxDims>;
@@ -112,4 +112,4 @@ inline int transposed_dim(int dims, const int64_t* strides) {
   return best == first ? -1 : best;
 }
 
-}  // namespace torch_ext::strided::inline CPU_CAPABILITY
+}  // namespace torch_ext::cpu::inline CPU_CAPABILITY

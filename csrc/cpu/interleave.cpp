@@ -1,10 +1,10 @@
-#include "strided/cpu_weave.h"
+#include "cpu/interleave.h"
 
 #include <algorithm>
 
-#include "strided/cpu_vector.h"
+#include "cpu/transpose.h"
 
-namespace torch_ext::strided::inline CPU_CAPABILITY {
+namespace torch_ext::cpu::inline CPU_CAPABILITY {
 namespace {
 
 // Where lane `at` of the results comes from, with the vectors of both sides laid end to end.
@@ -99,4 +99,4 @@ WeaveKernel find_weave_kernel(bool unweaves, int64_t strands, int64_t length, in
   return kernel;
 }
 
-}  // namespace torch_ext::strided::inline CPU_CAPABILITY
+}  // namespace torch_ext::cpu::inline CPU_CAPABILITY

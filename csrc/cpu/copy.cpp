@@ -1,13 +1,14 @@
 // A loop ends with a vector that overlaps the one before it, where a mask would cost more.
-#include "strided/cpu_copy.h"
+#include "cpu/copy.h"
 
 #include <algorithm>
 #include <iterator>
 
-#include "strided/cpu_permute.h"
-#include "strided/cpu_weave.h"
+#include "cpu/interleave.h"
+#include "cpu/permute.h"
+#include "cpu/transpose.h"
 
-namespace torch_ext::strided::inline CPU_CAPABILITY {
+namespace torch_ext::cpu::inline CPU_CAPABILITY {
 namespace {
 
 constexpr int64_t kLongLineBytes = 2 << 10;  // the hardware's prefetching keeps up with these
@@ -79,18 +80,6 @@ void copy_elements(Box box, Word* to, const Word* from) {
   });
 }
 
-template <class Word, int kSide>
-TE_INLINE inline void transpose_square(Word* to, int64_t to_stride, const Word* from,
-                                       int64_t from_stride) {
-  using Row = Vector<Word, kSide>;
-  Row rows[kSide];
-#pragma GCC unroll 16
-  for (int row = 0; row < kSide; ++row) rows[row] = load<Row>(from + row * from_stride);
-  interleave_all(rows);
-#pragma GCC unroll 16
-  for (int row = 0; row < kSide; ++row) store(to + row * to_stride, rows[row]);
-}
-
 // Axis 0 is dense in the destination, and axis 1 in the source.
 template <class Word, int kSide = std::min(16, kPermutedLanes<Word>)>
 void transpose(const Box& box, Word* to, const Word* from, bool prefetches) {
@@ -111,8 +100,10 @@ void transpose(const Box& box, Word* to, const Word* from, bool prefetches) {
         for (int64_t at = column; prefetches && at < column + kSide; ++at) {
           prefetch_ahead(source + at * columns.from + row, ahead);
         }
-        transpose_square<Word, kSide>(matrix + row * rows.to + column, rows.to,
-                                      source + column * columns.from + row, columns.from);
+        const auto source_line = [&](int at) TE_INLINE {
+          return load<Vector<Word, kSide>>(source + (column + at) * columns.from + row);
+        };
+        transpose_square<kSide>(source_line, matrix + row * rows.to + column, rows.to);
       }
     }
   });
@@ -195,4 +186,4 @@ void copy(const Box& box, int element_bytes, void* to, const void* from, Traffic
   copy_words<uint64_t>(in_parts(box, 2), to, from, traffic.prefetches);
 }
 
-}  // namespace torch_ext::strided::inline CPU_CAPABILITY
+}  // namespace torch_ext::cpu::inline CPU_CAPABILITY

@@ -1,10 +1,10 @@
 // Copies between two strided arrays, on one thread. Callers cut large ones to suit the cache.
 #pragma once
 
-#include "strided/cpu_vector.h"
-#include "strided/dims.h"
+#include "core/dims.h"
+#include "cpu/simd.h"
 
-namespace torch_ext::strided::inline CPU_CAPABILITY {
+namespace torch_ext::cpu::inline CPU_CAPABILITY {
 
 struct Axis {
   int64_t size = 1;
@@ -72,4 +72,4 @@ struct Traffic {
 // Elements have 1, 2, 4, 8 or 16 bytes.
 void copy(const Box& box, int element_bytes, void* to, const void* from, Traffic traffic = {});
 
-}  // namespace torch_ext::strided::inline CPU_CAPABILITY
+}  // namespace torch_ext::cpu::inline CPU_CAPABILITY

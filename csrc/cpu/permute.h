@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "strided/cpu_copy.h"
+#include "cpu/copy.h"
 
-namespace torch_ext::strided::inline CPU_CAPABILITY {
+namespace torch_ext::cpu::inline CPU_CAPABILITY {
 
 #ifdef __AVX512BW__
 
@@ -102,4 +102,4 @@ bool copy_by_permuting(const Box& /*box*/, Word* /*to*/, const Word* /*from*/, i
 
 #endif
 
-}  // namespace torch_ext::strided::inline CPU_CAPABILITY
+}  // namespace torch_ext::cpu::inline CPU_CAPABILITY

@@ -15,7 +15,7 @@
 #define TE_INLINE __attribute__((always_inline))
 
 // The inner namespace keeps each instruction set's copy of a function apart.
-namespace torch_ext::strided::inline CPU_CAPABILITY {
+namespace torch_ext::cpu::inline CPU_CAPABILITY {
 
 constexpr int kRegisterBytes = kIsa == Isa::AVX512 ? 64 : kIsa == Isa::AVX2 ? 32 : 16;
 
@@ -138,28 +138,6 @@ TE_INLINE inline V deinterleave(V a, V b) {
   return rearrange<kLanes<V>>(a, b, [](int lane) { return 2 * lane + kParity; });
 }
 
-// Takes a lane from each vector in turn. As many vectors as lanes come out transposed.
-template <class V, int kCount, int kRounds = __builtin_ctz(kCount)>
-TE_INLINE inline void interleave_all(V (&vectors)[kCount]) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) TE_INLINE {
-    const V old[] = {vectors[kIndex]...};
-    ((vectors[kIndex] = interleave<kIndex % 2>(old[kIndex / 2], old[(kIndex + kCount) / 2])), ...);
-  }(std::make_integer_sequence<int, kCount>{});
-  if constexpr (kRounds > 1) interleave_all<V, kCount, kRounds - 1>(vectors);
-}
-
-// Undoes interleave_all. Both need a power of two.
-template <class V, int kCount, int kRounds = __builtin_ctz(kCount)>
-TE_INLINE inline void deinterleave_all(V (&vectors)[kCount]) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) TE_INLINE {
-    const V old[] = {vectors[kIndex]...};
-    ((vectors[kIndex] = deinterleave<2 * kIndex / kCount>(old[2 * kIndex % kCount],
-                                                          old[2 * kIndex % kCount + 1])),
-     ...);
-  }(std::make_integer_sequence<int, kCount>{});
-  if constexpr (kRounds > 1) deinterleave_all<V, kCount, kRounds - 1>(vectors);
-}
-
 template <int kHalf, class V>
 TE_INLINE inline auto half_of(V vector) {
   return rearrange<kLanes<V> / 2>(vector, vector,
@@ -175,4 +153,4 @@ TE_INLINE inline auto sum_lanes(V vector) {
   }
 }
 
-}  // namespace torch_ext::strided::inline CPU_CAPABILITY
+}  // namespace torch_ext::cpu::inline CPU_CAPABILITY

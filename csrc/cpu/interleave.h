@@ -3,7 +3,7 @@
 
 #include "core/kernel.h"
 
-namespace torch_ext::strided::inline CPU_CAPABILITY {
+namespace torch_ext::cpu::inline CPU_CAPABILITY {
 
 constexpr int kMaxStrands = 8;
 
@@ -25,4 +25,4 @@ using WeaveKernel = void (*)(const Weave&);
 // There are kernels for 2, 3, 4 and 8 strands that are not very short. Otherwise it is null.
 WeaveKernel find_weave_kernel(bool unweaves, int64_t strands, int64_t length, int element_bytes);
 
-}  // namespace torch_ext::strided::inline CPU_CAPABILITY
+}  // namespace torch_ext::cpu::inline CPU_CAPABILITY

@@ -1,0 +1,46 @@
+// Transposes small matrices in registers.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace torch_ext::cpu::inline CPU_CAPABILITY {
+
+// Takes a lane from each vector in turn. As many vectors as lanes come out transposed.
+template <class V, int kCount, int kRounds = __builtin_ctz(kCount)>
+TE_INLINE inline void interleave_all(V (&vectors)[kCount]) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) TE_INLINE {
+    const V old[] = {vectors[kIndex]...};
+    ((vectors[kIndex] = interleave<kIndex % 2>(old[kIndex / 2], old[(kIndex + kCount) / 2])), ...);
+  }(std::make_integer_sequence<int, kCount>{});
+  if constexpr (kRounds > 1) interleave_all<V, kCount, kRounds - 1>(vectors);
+}
+
+// Undoes interleave_all. Both need a power of two.
+template <class V, int kCount, int kRounds = __builtin_ctz(kCount)>
+TE_INLINE inline void deinterleave_all(V (&vectors)[kCount]) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) TE_INLINE {
+    const V old[] = {vectors[kIndex]...};
+    ((vectors[kIndex] = deinterleave<2 * kIndex / kCount>(old[2 * kIndex % kCount],
+                                                          old[2 * kIndex % kCount + 1])),
+     ...);
+  }(std::make_integer_sequence<int, kCount>{});
+  if constexpr (kRounds > 1) deinterleave_all<V, kCount, kRounds - 1>(vectors);
+}
+
+// Stores column j of the square whose rows are row(0), row(1), ... at `to + j * stride`. A row is
+// any vector of kSide elements, at::vec's included.
+template <int kSide, class T, class Row>
+TE_INLINE inline void transpose_square(const Row& row, T* to, int64_t stride) {
+  Vector<T, kSide> rows[kSide];
+#pragma GCC unroll 16
+  for (int i = 0; i < kSide; ++i) {
+    const auto values = row(i);
+    static_assert(sizeof(values) == sizeof(rows[i]));
+    std::memcpy(&rows[i], &values, sizeof(values));
+  }
+  interleave_all(rows);
+#pragma GCC unroll 16
+  for (int i = 0; i < kSide; ++i) store(to + i * stride, rows[i]);
+}
+
+}  // namespace torch_ext::cpu::inline CPU_CAPABILITY
