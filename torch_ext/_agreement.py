@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ext import _library  # noqa: F401 (it registers the ops)
-from torch_ext._ordering import keep_in_order
+from torch_ext._compat import assert_on_device, keep_in_order
 
 keep_in_order("_agree")
 
@@ -54,7 +54,7 @@ def holds(condition: Tensor, message: str, may_wait: bool) -> bool:
     """Whether `condition` is true throughout. Where the host must not look, the device asserts."""
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
         if torch.compiler.is_compiling() or not (may_wait or condition.is_cpu):
-            torch._assert_async(condition.all(), message)
+            assert_on_device(condition.all(), message)
             return True
     return bool(condition.all())
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_ext._groups import object_device
+from torch_ext import _groups
 
 Result = TypeVar("Result")
 
@@ -70,7 +70,9 @@ def _attempt(step: Callable[[], object]) -> tuple[object, Exception | None]:
 
 def _pickled(value: object) -> tuple[Tensor, Tensor]:
     """The bytes, and their count."""
-    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(object_device())
+    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(
+        _groups.device_for(_groups.default_group(), torch.device("cpu"))
+    )
     return data, torch.tensor([len(data)], device=data.device)
 
 

@@ -17,14 +17,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from torch_ext._compat import CHECKPOINTED_MODULE, COMPILED_MODULE, as_stock_dtensor
 from torch_ext._dtensors import is_dtensor
 from torch_ext._shards.gather import model_state
 from torch_ext._shards.mark import mark_of
 from torch_ext._shards.marking import mark_heads
 from torch_ext._shards.optimizers import is_per_class, watch
-
-# The names under which torch.compile and activation checkpointing hold the module that they wrap.
-_WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
 
 
 @dataclass
@@ -41,7 +39,7 @@ def _unwrapped(model: nn.Module, key: str) -> str:
     owner: Any = model
     for part in key.split("."):
         is_ddp = isinstance(owner, DistributedDataParallel) and part == "module"
-        if not is_ddp and part not in _WRAPPED:
+        if not is_ddp and part not in (COMPILED_MODULE, CHECKPOINTED_MODULE):
             parts.append(part)
         owner = getattr(owner, part, None)
     return ".".join(parts)
@@ -77,9 +75,9 @@ def _whole(parameter: Tensor, values: Tensor) -> Tensor:
     """`values`, which are split as `parameter` is, in a form that says so."""
     if (mark := mark_of(parameter)) is None:
         return values
-    from torch_ext._shards.state import as_stock, state_of
+    from torch_ext._shards.state import state_of
 
-    return as_stock(state_of(mark, values))
+    return as_stock_dtensor(state_of(mark, values))
 
 
 def take_apart(model: nn.Module, optimizers: Sequence[Optimizer]) -> Entries:
@@ -137,7 +135,7 @@ class Restoration:
         self._layouts, self._objects = layouts, objects
         # Version 0.2.0 left activation checkpointing's part in the names of an optimizer's entries.
         self._saved_names = {
-            name.replace(f"{_WRAPPED[1]}.", ""): name for name in layouts | objects
+            name.replace(f"{CHECKPOINTED_MODULE}.", ""): name for name in layouts | objects
         }
         mark_heads(model)
         self._steps: list[Callable[[], object]] = []

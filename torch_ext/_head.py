@@ -6,24 +6,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._jit_internal import FunctionModifiers
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_scripting
 
 from torch_ext import _groups, _head_queries
 from torch_ext._agreement import Layout
+from torch_ext._compat import keep_in_order, never_compiled, scripted_too
 from torch_ext._dtensors import is_dtensor, splits_of, to_whole
 from torch_ext._fc_softmax import refuse_learned
 from torch_ext._head_layer import ShardedLayer
 from torch_ext._library import direct_call
-from torch_ext._ordering import keep_in_order
 from torch_ext._shards.wrappers import refuse_join
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 Result = TypeVar("Result")
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 _sharded_loss = direct_call("sharded_fc_softmax_loss")
 _sharded_topk = direct_call("sharded_fc_topk")
@@ -35,16 +33,10 @@ for _op in (torch.ops.torch_ext.sharded_fc_softmax_loss, torch.ops.torch_ext.sha
     torch.fx.node.has_side_effect(_op.default)
 
 
-@torch._disable_dynamo  # torch.compiler.disable, without its slow import of the compiler
+@never_compiled
 def _break_graph_for_want_of_max_rows(method: Callable[..., Any], *args: Any) -> Any:
     """The shapes depend on the other ranks' rows. PyTorch's message shows this function's name."""
     return method(*args)
-
-
-def _scripted_too(method: Method) -> Method:
-    """The mark of torch.jit.export, without a call into that deprecated module."""
-    method._torchscript_modifier = FunctionModifiers.EXPORT  # type: ignore[attr-defined]
-    return method
 
 
 def _traceable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -147,7 +139,7 @@ class DistributedFCSoftmax(ShardedLayer):
         """The loss. "mean" and "sum" cover all ranks' rows, and "none" gives this rank's."""
         return self.loss_and_correct(input, target, reduction)[0]
 
-    @_scripted_too
+    @scripted_too
     def loss_and_correct(
         self, input: Tensor, target: Tensor, reduction: str | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -157,7 +149,7 @@ class DistributedFCSoftmax(ShardedLayer):
         else:
             return self._loss(self._layout(), input, target, reduction)
 
-    @_scripted_too
+    @scripted_too
     def topk(self, input: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The log-probabilities and ids of each row's `k` best classes: no margin, no gradient."""
         if not is_scripting():
@@ -165,7 +157,7 @@ class DistributedFCSoftmax(ShardedLayer):
         else:
             return self._topk(self._layout(), input, k)
 
-    @_scripted_too
+    @scripted_too
     def logits(self, input: Tensor) -> Tensor:
         """The scores of all classes for this rank's rows: no margin, no gradient."""
         if not is_scripting():
@@ -173,7 +165,7 @@ class DistributedFCSoftmax(ShardedLayer):
         else:
             return self._logits(self._layout(), input)
 
-    @_scripted_too
+    @scripted_too
     def embed(self, ids: Tensor) -> Tensor:
         """The vectors of the classes `ids`, as `F.embedding` of the whole weight would give."""
         if not is_scripting():

@@ -1,16 +1,15 @@
 """The head's parameters: where they lie, how they start, and how they are saved and loaded."""
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._jit_internal import FunctionModifiers
 
 from torch_ext import _groups
 from torch_ext._agreement import Layout, class_range, shard_size, size_mistake
+from torch_ext._compat import kept_when_scripted, local_part
 from torch_ext._dtensors import is_dtensor, is_mesh, splits_of
 from torch_ext._fc_softmax import refuse_learned
 from torch_ext._shards.loading import own_part
@@ -18,16 +17,8 @@ from torch_ext._shards.mark import layout_of, make_record, mark_of
 from torch_ext._shards.marking import mark_shards
 from torch_ext._shards.wrappers import early_heads
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
 SHARDS = "weight", "bias"
 _NUMBERS = "label_smoothing", "z_loss", "softcap", "cosine_scale", "arc_margin", "cos_margin"
-
-
-def _kept_when_scripted(method: Method) -> Method:
-    """The mark of torch.jit.ignore, by which a scripted module keeps a Python method."""
-    method._torchscript_modifier = FunctionModifiers.IGNORE  # type: ignore[attr-defined]
-    return method
 
 
 class ShardedLayer(nn.Module):
@@ -98,8 +89,7 @@ class ShardedLayer(nn.Module):
         bound = 1 / math.sqrt(self.in_features)
         for shard in self.weight, self.bias:
             if shard is not None:
-                local = getattr(shard, "_local_tensor", shard)
-                nn.init.uniform_(local, -bound, bound, generator=generator)
+                nn.init.uniform_(local_part(shard), -bound, bound, generator=generator)
 
     def _join(self, group_name: str) -> None:
         """Takes this rank's place in a group. The parameters are the caller's to fit."""
@@ -186,7 +176,7 @@ class ShardedLayer(nn.Module):
             if mistake:
                 raise ValueError(f"DistributedFCSoftmax: {mistake}")
 
-    @_kept_when_scripted
+    @kept_when_scripted
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
         if self.group_size > 1 and not keep_vars:
@@ -197,7 +187,7 @@ class ShardedLayer(nn.Module):
                 if (shard := getattr(self, name)) is not None:
                     destination[prefix + name] = state_of(mark, shard)
 
-    @_kept_when_scripted
+    @kept_when_scripted
     def _load_from_state_dict(  # type: ignore[override]
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
@@ -224,9 +214,7 @@ class ShardedLayer(nn.Module):
             and not self.weight.is_meta
         ):
             came_whole = not splits_of(state_dict[prefix + "weight"])
-            mark.note_loaded(
-                getattr(self.weight, "_local_tensor", self.weight) if came_whole else None
-            )
+            mark.note_loaded(local_part(self.weight) if came_whole else None)
 
 
 def _derived_shard(name: str) -> TypeError:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.jit import is_scripting
 
 from torch_ext._agreement import holds
+from torch_ext._compat import is_transformed
 from torch_ext._scatter import scatter
 
 
@@ -33,11 +33,6 @@ class _LookUp(torch.autograd.Function):
         return None, scatter(zeros, 0, index, grad.reshape(index.shape), "sum")
 
 
-def _is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode AD is at work. Scatter supports neither."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def look_up(ids: Tensor, weight: Tensor) -> Tensor:
     if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
         if is_compiling():  # the compiler has a backward of its own
@@ -47,7 +42,8 @@ def look_up(ids: Tensor, weight: Tensor) -> Tensor:
     if weight.element_size() > 2 and ids.numel() < 512 and weight.numel() < 1 << 22:
         return torch.embedding(weight, ids)  # too little work to pay for the detour
     if not is_scripting():
-        return torch.embedding(weight, ids) if _is_transformed() else _LookUp.apply(ids, weight)
+        # Scatter supports neither torch.func nor forward mode.
+        return torch.embedding(weight, ids) if is_transformed() else _LookUp.apply(ids, weight)
     else:
         vectors = weight.gather(0, _as_index(ids, weight.size(1)))
         return vectors.view(list(ids.shape) + [weight.size(1)])  # noqa: RUF005 (TorchScript)

@@ -10,11 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from torch_ext import _library  # noqa: F401 (the library registers the ops)
+from torch_ext import _compat, _library  # noqa: F401 (the library registers the ops)
 
-_registrations = torch.library.Library("torch_ext", "FRAGMENT")
 _REDUCTIONS = {"add": "sum", "mul": "prod", "avg": "mean", "max": "amax", "min": "amin"}
 
 
@@ -26,8 +24,7 @@ def _replaces(name: str) -> Callable[[Callable[..., Any]], None]:
             with mode:
                 return replacement(*args, **kwargs)
 
-        op = getattr(torch.ops.torch_ext, name).default
-        torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=_registrations)
+        _compat.when_functionalized(getattr(torch.ops.torch_ext, name).default, rule)
 
     return register
 

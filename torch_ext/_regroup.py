@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torch_ext import _groups
 from torch_ext._head_layer import SHARDS, ShardedLayer
-from torch_ext._shards.gather import device_for, gather
+from torch_ext._shards.gather import gather
 
 
 def shard_early_heads(model: nn.Module) -> None:
@@ -47,7 +47,7 @@ def _check_can_shard(model: nn.Module, head: ShardedLayer) -> None:
 def _rank_zeros_part(head: ShardedLayer, whole: Tensor) -> Tensor:
     own = whole[head.class_start : head.class_end].clone()
     if not whole.is_meta:
-        device = device_for(_groups.process_group(head.group_name), whole.device)
+        device = _groups.device_for(_groups.process_group(head.group_name), whole.device)
         for rank, part in enumerate(whole.split(head.shard_size)):
             part = part.to(device).contiguous()
             dist.broadcast(part, 0)

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torch_ext import _groups, _library  # noqa: F401 (the library registers the ops)
+from torch_ext import _groups, _shm  # noqa: F401 (it registers the backend)
+from torch_ext._compat import keep_in_order
 from torch_ext._groups import GroupLike
-from torch_ext._ordering import keep_in_order
 
 __all__ = [
     "AllGather",
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 else:
     _Group = list[int] | None  # all that TorchScript can pass
 
-_groups.register_shm_backend()
 keep_in_order("reduce_scatter", "all_gather", "all_reduce", "_all_to_all")
 
 

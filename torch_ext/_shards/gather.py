@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torch_ext import _groups
+from torch_ext import _compat, _groups
 from torch_ext._dtensors import is_dtensor, splits_of, to_whole
 from torch_ext._shards import optimizers
 from torch_ext._shards.mark import mark_of
@@ -124,8 +124,12 @@ def _gather_tensor(tensor: Any, keep: bool) -> Tensor | None:
         whole = to_whole(tensor)
         return _copy_to_cpu(whole) if keep else None
 
-    group, local = tensor.device_mesh.get_group(), tensor._local_tensor
-    name, ranks, device = _groups.group_name(group), group.size(), device_for(group, local.device)
+    group, local = tensor.device_mesh.get_group(), _compat.local_part(tensor)
+    name, ranks, device = (
+        _groups.group_name(group),
+        group.size(),
+        _groups.device_for(group, local.device),
+    )
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if keep else None
     shard_size = -(-len(tensor) // ranks)
     step = max(1, _PIECE_BYTES // max(1, ranks * tensor.shape[1:].numel() * local.element_size()))
@@ -138,9 +142,3 @@ def _gather_tensor(tensor: Any, keep: bool) -> Tensor | None:
             place = result[rank * shard_size + start :][:rows]  # type: ignore[index]
             place.copy_(piece[: len(place)])
     return result
-
-
-def device_for(group: dist.ProcessGroup, preferred: torch.device) -> torch.device:
-    """A device on which `group` can communicate: NCCL takes no CPU tensors."""
-    kinds = [device.type for device in group._device_types]
-    return preferred if preferred.type in kinds else torch.device(kinds[0])

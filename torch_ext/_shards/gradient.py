@@ -2,22 +2,19 @@
 
 import contextlib
 import copy
-import functools
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _foreach_utils
 
+from torch_ext import _compat
 from torch_ext._agreement import agree, shard_size
 from torch_ext._dtensors import is_dtensor, to_whole
 from torch_ext._shards.mark import Mark, mark_of
 
-_HOOK_DICTS = "_backward_hooks", "_post_accumulate_grad_hooks"
 _REFUSED_COLLECTIVES = {"all_reduce", "all_reduce_coalesced", "broadcast", "reduce"}
 _RESHAPES = {"flatten", "ravel", "reshape", "squeeze", "t", "unsqueeze", "view"}
 _SLICES = {"__getitem__", "narrow"}
@@ -53,7 +50,7 @@ class ShardGradient(Tensor):
     ) -> Any:
         if not all(issubclass(cls, kind) for kind in types):
             return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.subclasses_as_plain():
             if torch.compiler.is_compiling():
                 return _call_compiled(func, args, kwargs or {})
             return _call(func, args, kwargs or {})
@@ -73,26 +70,12 @@ def latest_mark() -> Mark | None:
     return _latest_mark()
 
 
-@functools.cache
-def _introduce_to_pytorch() -> None:
-    from torch._dynamo.variables.torch import get_overridable_functions
-
-    # Or clipping would take all of the model's gradients one by one.
-    _foreach_utils._foreach_supported_types.append(ShardGradient)
-    # Or compiled clipping would not ask the subclass, and take the local norm.
-    get_overridable_functions().add(torch._foreach_norm)
-
-
 def watch_gradient(shard: Tensor, mark: Mark) -> None:
     """Has backward, and torch.autograd.grad, give `shard` a ShardGradient."""
-    _introduce_to_pytorch()
+    _compat.let_override_foreach_norm(ShardGradient)
     trainable = shard.requires_grad
     shard.requires_grad_()  # it may be thawed later
-    for name in _HOOK_DICTS:
-        # swap_tensors leaves these behind, cut off from autograd. Assigning one connects it.
-        hooks = (getattr(shard, name) or {}).items()
-        if hooks:
-            setattr(shard, name, OrderedDict(item for item in hooks if not _is_ours(item[1])))
+    _compat.remove_gradient_hooks(shard, _is_ours)
     shard.register_post_accumulate_grad_hook(_after_accumulation)
     if not is_dtensor(shard):
         shard.register_hook(_OnGradient(mark))
@@ -113,24 +96,18 @@ def _is_ours(hook: object) -> bool:
     return hook is _after_accumulation or isinstance(hook, _OnGradient)
 
 
-def _has_users_hooks(shard: Tensor) -> bool:
-    """By such hooks they may average the gradient themselves."""
-    hooks = [hook for name in _HOOK_DICTS for hook in (getattr(shard, name) or {}).values()]
-    return not all(map(_is_ours, hooks))
-
-
-@torch._disable_dynamo
+@_compat.never_compiled
 def _after_accumulation(shard: Tensor) -> None:
     global _latest_mark
     if (mark := mark_of(shard)) is None:
         return
     _latest_mark = weakref.ref(mark)
     mark.forget_notes()
-    mark.averaged = mark.averaged or _has_users_hooks(shard)
+    # By hooks of their own, users may average the gradient themselves.
+    mark.averaged |= not all(map(_is_ours, _compat.gradient_hooks(shard)))
     _claim_gradient(shard)
     if mark.averaged:  # DDP is about to put a view of its bucket in this gradient's place
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(lambda: _claim_gradient(shard))
+        _compat.after_backward(lambda: _claim_gradient(shard))
 
 
 def _claim_gradient(shard: Tensor) -> None:
@@ -164,7 +141,7 @@ def note_use(grad: Tensor, mark: Mark) -> None:
 
 
 def _call_compiled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if func is torch._foreach_norm:
+    if _compat.is_foreach_norm(func):
         return _foreach_norm(*args, **kwargs)
     if func is torch.linalg.vector_norm:
         return _vector_norm(*args, **kwargs)
@@ -173,9 +150,9 @@ def _call_compiled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 
 def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
-    if func is torch._foreach_norm or func is torch.linalg.vector_norm:
+    if _compat.is_foreach_norm(func) or func is torch.linalg.vector_norm:
         return _call_compiled(func, args, kwargs)
-    if isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)) or not args:
+    if _compat.is_operator(func) or not args:
         return func(*args, **kwargs)
     if name.startswith("_foreach_"):
         return _call_foreach(func, name.removeprefix("_foreach_"), args, kwargs)
@@ -202,7 +179,7 @@ def _pass_on(name: str, source: ShardGradient, result: Tensor) -> None:
     """What holds the same elements, or a function of each, is a shard's gradient too."""
     is_joined = name in _JOINS
     if is_joined or name in _RESHAPES or (result.shape == source.shape and name not in _SLICES):
-        is_alias = torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
+        is_alias = _compat.share_memory(result, source)
         history = source.history if is_alias else copy.copy(source.history)
         _convert(result, source.mark, history, is_joined or source.is_joined)
 
@@ -260,7 +237,7 @@ def _foreach_norm(
     tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, ...]:
     plain = [each for each in tensors if not _covers_shard(each) and not is_dtensor(each)]
-    plain_norms = list(torch._foreach_norm(plain, ord, dtype=dtype)) if plain else []
+    plain_norms = _compat.foreach_norm(plain, ord, dtype) if plain else []
     norms = []
     for tensor in tensors:
         if _covers_shard(tensor):

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_ext import _compat
 from torch_ext._agreement import Layout, class_range
 from torch_ext._dtensors import is_dtensor, splits_of
 
@@ -30,7 +31,7 @@ def own_part(layout: Layout, parameter: Any, value: Any) -> Tensor:
             f"expected shard {rank} of {ranks}, but got another rank's shard, {index} of {count}; "
             + _ADVICE
         )
-    local = value._local_tensor if is_dtensor(value) else value
+    local = _compat.local_part(value)
     if not is_dtensor(parameter):
         return local if found else local[slice(*class_range(layout))]
 

@@ -14,6 +14,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from torch_ext import _groups
+
 PATIENCE = timedelta(seconds=50)
 
 HOW_TO_SAVE = (
@@ -30,7 +32,7 @@ def meet(purpose: str, ranks: list[int], note: str, patient: bool = False) -> li
 
     A `patient` rank waits for as long as the Store allows.
     """
-    world, rank = dist.distributed_c10d._get_default_group(), dist.get_rank()
+    world, rank = _groups.default_group(), dist.get_rank()
     store, counts = world.get_group_store(), _meetings.setdefault(world, Counter())
     place = f"torch_ext/{purpose}/{ranks}"
     prefix = f"{place}/{counts[place]}"

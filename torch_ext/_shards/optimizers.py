@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from torch_ext import _compat
 from torch_ext._dtensors import is_dtensor, splits_of
 from torch_ext._shards import gradient, replicas
 from torch_ext._shards.loading import own_part
@@ -41,8 +42,7 @@ def watch_all_optimizers() -> None:
 
 
 def watch(optimizer: Optimizer) -> None:
-    is_wrapper = not hasattr(optimizer, "_optimizer_state_dict_post_hooks")
-    if not is_wrapper and optimizer not in _watched and any(_shards_in(optimizer)):
+    if _compat.takes_hooks(optimizer) and optimizer not in _watched and any(_shards_in(optimizer)):
         _watched.add(optimizer)
         optimizer.register_state_dict_post_hook(_describe_shards, prepend=True)
         optimizer.register_load_state_dict_pre_hook(_take_own_parts)
@@ -119,7 +119,7 @@ def _take_own_parts(optimizer: Optimizer, packed: dict[str, Any]) -> None:
             mark.note_suspect(bare[0] if bare else None)
 
 
-@torch._disable_dynamo
+@_compat.never_compiled
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if mark := gradient.latest_mark():
         replicas.check_averaged(mark, optimizer)
@@ -131,7 +131,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         _accepted[optimizer] = shards
 
 
-@torch._disable_dynamo
+@_compat.never_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for shard, mark in _shards_in(optimizer):
         if shard.grad is not None and not is_dtensor(shard):
@@ -173,8 +173,6 @@ def _couples_rows(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Tries the optimizer on two small matrices that have only their first rows in common."""
     if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
         return False  # the one that it wraps is tried by itself
-    step: Any = type(optimizer).step
-    step = step.__wrapped__ if getattr(step, "hooked", False) else step
 
     def first_row(factor: float) -> Tensor:
         torch.default_generator.manual_seed(0)
@@ -184,10 +182,9 @@ def _couples_rows(optimizer: Optimizer, group: dict[str, Any]) -> bool:
         trial = object.__new__(type(optimizer))
         options = {**group, "params": [matrix]} | ({"lr": 0.01} if group.get("lr") == 0 else {})
         vars(trial).update(vars(optimizer), state=defaultdict(dict), param_groups=[options])
-        trial._params = options["params"]  # type: ignore[attr-defined]  # LBFGS's own list
         start = matrix[0].detach().clone()
         for matrix.grad in values[1:]:
-            step(trial, lambda: torch.tensor(1.0))
+            _compat.step_without_hooks(trial, lambda: torch.tensor(1.0))
         return matrix[0].detach() - start
 
     try:

@@ -3,14 +3,22 @@
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from torch_ext import _groups
 from torch_ext._dtensors import is_dtensor
 from torch_ext._shards.mark import Mark
 
 live_wrappers: WeakSet[DistributedDataParallel] = WeakSet()
 _checked: WeakKeyDictionary[Mark, WeakSet[Optimizer]] = WeakKeyDictionary()
+
+
+def synced_parameters(wrapper: DistributedDataParallel, model: nn.Module) -> dict[Tensor, None]:
+    """An ordered set of those that `wrapper` does not ignore under every one of their names."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {each: None for name, each in named if name not in wrapper.parameters_to_ignore}
 
 
 def _key(mark: Mark, rank: int) -> str:
@@ -20,7 +28,7 @@ def _key(mark: Mark, rank: int) -> str:
 def announce(mark: Mark) -> None:
     """Tells the ranks outside the head's group that this one has such a head."""
     if dist.is_initialized() and mark.layout.ranks < dist.get_world_size():
-        dist.distributed_c10d._get_default_store().set(_key(mark, dist.get_rank()), "")
+        _groups.default_group().get_group_store().set(_key(mark, dist.get_rank()), "")
 
 
 def check_averaged(mark: Mark, optimizer: Optimizer) -> None:
@@ -30,7 +38,7 @@ def check_averaged(mark: Mark, optimizer: Optimizer) -> None:
     checked = _checked.setdefault(mark, WeakSet())
     if optimizer in checked:
         return
-    store = dist.distributed_c10d._get_default_store()
+    store = _groups.default_group().get_group_store()
     outsiders = sorted(_partners(optimizer).difference(mark.ranks()))
     if twins := [rank for rank in outsiders if store.check([_key(mark, rank)])]:
         raise RuntimeError(
@@ -48,6 +56,6 @@ def _partners(optimizer: Optimizer) -> set[int]:
     meshes = {parameter.device_mesh for parameter in parameters if is_dtensor(parameter)}
     ranks = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
     for wrapper in live_wrappers:
-        if parameters.intersection(wrapper._module_parameters):
+        if parameters.intersection(synced_parameters(wrapper, wrapper.module)):
             ranks.update(dist.get_process_group_ranks(wrapper.process_group))
     return ranks

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
-from torch.utils._pytree import tree_flatten, tree_map_only
 
+from torch_ext import _compat
 from torch_ext._agreement import size_mistake
 from torch_ext._dtensors import splits_of
 from torch_ext._shards.mark import Mark
@@ -31,11 +31,13 @@ class ShardState(DTensor):
                 f"DistributedFCSoftmax: {name} cannot take a head's entry of a state dict, for "
                 "each rank holds other classes. Leave it out, or use te.full_state_dict"
             )
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.subclasses_as_plain():
             if name in ("__get__", "__set__", "requires_grad_"):
                 return _as_state(func(*args, **kwargs))
             if name.startswith("_foreach_") and name.endswith("_"):
-                return func(*tree_map_only(ShardState, ShardState.to_local, args), **kwargs)
+                leaves, structure = _compat.flatten(args)
+                parts = [_compat.local_part(each) for each in leaves]
+                return func(*structure.unflatten(parts), **kwargs)
             if name.startswith("_foreach_"):
                 return _one_by_one(func, args, kwargs)
             return _call(func, args, kwargs)
@@ -44,7 +46,7 @@ class ShardState(DTensor):
         place = zip(self.placements, self.device_mesh.get_coordinate() or (), strict=True)
         holders = tuple(index if each.is_replicate() else slice(None) for each, index in place)
         meet_to_save(self.device_mesh.mesh[holders].flatten().tolist())
-        return as_stock(self).__reduce_ex__(protocol)
+        return _compat.as_stock_dtensor(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
@@ -60,10 +62,6 @@ class ShardState(DTensor):
         )
 
 
-def as_stock(state: DTensor) -> DTensor:
-    return DTensor(state._local_tensor, state._spec, requires_grad=False)
-
-
 def _as_state(value: Any) -> Any:
     if type(value) is DTensor and splits_of(value) and not value.requires_grad:
         value.__class__ = ShardState
@@ -71,15 +69,15 @@ def _as_state(value: Any) -> Any:
 
 
 def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    leaves, structure = tree_flatten((args, kwargs))
+    leaves, structure = _compat.flatten((args, kwargs))
     state = next(leaf for leaf in leaves if isinstance(leaf, ShardState))
 
     def lift(leaf: Any) -> Any:
         if isinstance(leaf, ShardState):
-            return as_stock(leaf)
+            return _compat.as_stock_dtensor(leaf)
         if not isinstance(leaf, Tensor) or isinstance(leaf, DTensor) or leaf.dim() == 0:
             return leaf
-        if leaf.shape != state._local_tensor.shape:
+        if leaf.shape != _compat.local_part(state).shape:
             raise RuntimeError(
                 f"DistributedFCSoftmax: this entry of a state dict holds only one rank's classes, "
                 f"and does not mix with a tensor of shape {list(leaf.shape)}. te.full_state_dict "
@@ -101,7 +99,7 @@ def _one_by_one(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
     results = []
     for place in range(max(len(each) for each in args if isinstance(each, (list, tuple)))):
         row = [[each[place]] if isinstance(each, (list, tuple)) else each for each in args]
-        sharded = any(isinstance(leaf, ShardState) for leaf in tree_flatten(row)[0])
+        sharded = any(isinstance(leaf, ShardState) for leaf in _compat.flatten(row)[0])
         (result,) = _call(func, row, kwargs) if sharded else func(*row, **kwargs)
         results.append(_as_state(result) if sharded else result)
     return results

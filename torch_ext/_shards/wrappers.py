@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_ext import _groups
+from torch_ext import _compat, _groups
 from torch_ext._shards.mark import Head, mark_of, sharded_heads
 from torch_ext._shards.marking import mark_heads
-from torch_ext._shards.replicas import live_wrappers
+from torch_ext._shards.replicas import live_wrappers, synced_parameters
 
 # Those made before there was a process group, each of which holds all classes.
 early_heads: WeakSet[Head] = WeakSet()
@@ -28,11 +28,7 @@ def exclude_from_ddp(model: nn.Module) -> None:
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     )
-    names = {name for name, tensor in named if tensor in own}
-    # In some places DDP writes the root's own tensors with a leading dot.
-    names |= {f".{name}" for name in names if "." not in name}
-    names |= set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(names))
+    _compat.ignore_in_ddp(model, (name for name, tensor in named if tensor in own))
 
 
 def needs_ddp(model: nn.Module) -> bool:
@@ -42,8 +38,7 @@ def needs_ddp(model: nn.Module) -> bool:
 
 def refuse_join() -> None:
     for wrapper in live_wrappers:
-        join = wrapper._join_config
-        if join.enable and not join.throw_on_early_termination:
+        if _compat.shadows_finished_ranks(wrapper):
             raise RuntimeError(
                 "DistributedFCSoftmax: under ddp.join(), a rank that has run out of batches would "
                 "leave the others waiting for its classes. Drop join(), and have that rank go on "
@@ -53,15 +48,13 @@ def refuse_join() -> None:
 
 def _on_new_submodule(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     """Runs as a wrapper takes its module. A DDP has not compared or broadcast anything by then."""
-    if name == "_fsdp_wrapped_module" and model is not None:
+    if name == _compat.FSDP1_MODULE and model is not None:
         for head in early_heads.intersection(model.modules()):
             head._is_averaged = True
     if name != "module" or model is None or not isinstance(wrapper, DistributedDataParallel):
         return
     mark_heads(model)
-    ignored = wrapper.parameters_to_ignore
-    named = model.named_parameters(remove_duplicate=False)
-    synced = dict.fromkeys(parameter for key, parameter in named if key not in ignored)
+    synced = synced_parameters(wrapper, model)
     for mark, shard in {mark_of(each): each for each in synced}.items():
         if mark is None:
             continue
