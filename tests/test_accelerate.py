@@ -166,6 +166,12 @@ def use_transformers(rank, size, folder):
     loaded = Model.from_pretrained(folder / f"whole-{rank}")
     assert_close(loaded(*batch(0))["loss"], one_process_model()(*batch(0)))
 
+    headless = {key: value for key, value in whole.state_dict().items() if "head" not in key}
+    whole.save_pretrained(folder / f"headless-{rank}", state_dict=headless)
+    drawn = Model.from_pretrained(folder / f"headless-{rank}").body.head
+    assert 0.3 < drawn.weight.abs().max() <= FEATURES**-0.5
+    assert len(drawn.bias.unique()) == CLASSES
+
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,

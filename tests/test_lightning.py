@@ -156,6 +156,11 @@ def fit_in_other_ways(rank, size, folder):
     with refused(r"head\.embed"):
         make_trainer(size, folder, max_epochs=1).fit(make_module(early))
 
+    module = make_module(make_models()[0])
+    module.hparams["net"] = module.model
+    with refused(r'ignore=\["net"\]'):
+        make_trainer(size, folder, max_epochs=1).fit(module)
+
     def make_head(module):
         module.model.head = te.DistributedFCSoftmax(FEATURES, CLASSES)
 

@@ -61,14 +61,13 @@ def test_the_import_replaces_nothing():
 WITHOUT_THEM = """
 import pytest, torch
 
-del torch.library.Library._register_effectful_op, torch._jit_internal.FunctionModifiers
+del torch.library.Library._register_effectful_op
 del torch.distributed.distributed_c10d._new_process_group_helper
-functional = torch._subclasses.functional_tensor
-mode = functional.FunctionalTensorMode
-del functional.FunctionalTensorMode
-import torch_ext as te
+with pytest.MonkeyPatch.context() as patch:  # PyTorch itself will need these again
+    patch.delattr(torch._jit_internal, "FunctionModifiers")
+    patch.delattr(torch._subclasses.functional_tensor, "FunctionalTensorMode")
+    import torch_ext as te
 
-functional.FunctionalTensorMode = mode
 head = te.DistributedFCSoftmax(4, 6)
 head(torch.ones(2, 4), torch.tensor([0, 5])).backward()
 assert head.weight.grad.any()

@@ -135,7 +135,7 @@ def keep_a_file_for_each_rank(rank, size, folder):
         state = dict(enumerate(optimizer.state.values()))
         return {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
 
-    for classes, pack in itertools.product([11, 12], [torch.optim.Optimizer.state_dict, bare]):
+    for classes, pack in itertools.product([11, 12], [lambda each: each.state_dict(), bare]):
         model, alone = make_models(classes)
         optimizer, alone_optimizer = assert_follows(in_ddp(model), alone, sgd)
         states = through_a_file([model.state_dict(), pack(optimizer)], folder / f"{rank}.pt")
@@ -187,8 +187,15 @@ def save_alone(rank, size, folder):
     if rank == 0:
         with refused(r"te\.full_state_dict"):
             pickle.dumps(model.state_dict())
-        with refused("on all ranks"):
-            te.full_state_dict(model)
+        for gather_alone in (
+            lambda: te.full_state_dict(model),
+            model.head.state_dict()["bias"].full_tensor,
+        ):
+            with refused("on all ranks"):
+                gather_alone()
+        with refused("saving its share"):
+            torch.save(model.state_dict(), folder / "kept.pt")
+        model.load_state_dict(torch.load(folder / "kept.pt"))
         with refused(r"cannot be written as one tensor.*te\.full_state_dict"):
             safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
     dist.barrier()
@@ -228,7 +235,7 @@ def restore_rank_zeros_shadow(rank, size):
         parameter.data.copy_(value)
     model.load_state_dict(model.state_dict())  # which vouches for nothing
     for call in lambda: model(*own_batch(0)), model.head.to_linear:
-        with refused("loaded one rank's on all"):
+        with refused("loaded from one rank"):
             call()
 
 
@@ -247,6 +254,9 @@ def gather_odd_models(rank, size):
         assert state._metadata["backbone.3"]["version"] == 2
         assert_close([state["head.weight"], state["tied.0"]], [alone.head.weight] * 2)
         assert state["backbone.0.weight"].data_ptr() != model.backbone[0].weight.data_ptr()
+    model.register_buffer("shadow", model.head.weight.detach().clone())
+    with refused("shadow is a bare copy.*AveragedModel"):
+        te.full_state_dict(model)
     elsewhere = te.DistributedFCSoftmax(2, 5, group=[1, 2]) if rank else nn.Identity()
     with refused(r"te\.save_checkpoint"):
         te.full_state_dict(elsewhere)
@@ -259,12 +269,28 @@ def test_full_state_dict_of_odd_models():
 def script_and_save(rank, size, folder):
     model, alone = make_models()
     model.head = torch.jit.script(model.head)
-    optimizer, _ = assert_follows(in_ddp(model), alone)
+    optimizer, alone_optimizer = assert_follows(in_ddp(model), alone)
     save_by_dcp(folder, model, optimizer)
     other, _ = make_models()
     other.head = torch.jit.script(other.head)
     load_by_dcp(folder, other, adamw(other))
     assert_same(other, alone)
+
+    # What version 0.2.0's scripted head put into a state dict.
+    bare = {name: shard.detach() for name, shard in model.head.named_parameters()}
+    record = torch.tensor([model.head.class_start, model.head.class_end, CLASSES])
+    other.head.load_state_dict({**bare, "shard": record})
+    assert_same(other, alone)
+    with refused("A bare shard"):
+        other.head.load_state_dict({**bare, "shard": record + 1})
+
+    torch.jit.save(model.head, folder / f"head-{rank}.pt")
+    moments = through_a_file(optimizer.state_dict(), folder / f"moments-{rank}.pt")
+    model.head = torch.jit.load(folder / f"head-{rank}.pt")
+    (optimizer := adamw(model)).load_state_dict(moments)
+    train(in_ddp(model), optimizer, [3])
+    train(alone, alone_optimizer, [3])
+    assert_same(model, alone, optimizer, alone_optimizer)
 
 
 @needs_torchscript

@@ -17,7 +17,7 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import torch_ext as te
-from tests.conftest import needs_torchscript
+from tests.conftest import needs_gpu, needs_torchscript
 from tests.jobs import (
     CLASSES,
     FEATURES,
@@ -51,6 +51,8 @@ def clip_with_stock_functions(rank, size):
             make_optimizer,
             lambda each, o=options: nn.utils.clip_grad_norm_(each.parameters(), MAX_NORM / 5, **o),
         )
+    model, alone = make_models(4)
+    assert_follows(in_ddp(model), alone, sgd, lambda each: te.clip_grad_norm_(each, MAX_NORM))
     for before_step in [
         lambda each: nn.utils.clip_grad_value_(each.parameters(), 0.01),
         lambda each: nn.utils.clip_grad_norm_(list(each.parameters())[-2:], 0.01),
@@ -218,6 +220,26 @@ def test_compiled_head_clipping_and_optimizer():
     run_ranks(2, compile_the_step)
 
 
+def step_on_a_gpu(rank, size):
+    model, alone = make_models(max_rows=6)
+    wrapped, batches = in_ddp(model.cuda()), [own_batch(step) for step in range(4)]
+    optimizer = adamw(model, fused=True)
+    for step, rows in enumerate([[each.cuda() for each in rows] for rows in batches]):
+        torch.cuda.set_sync_debug_mode("error" if step >= 2 else "default")  # DDP settles first
+        optimizer.zero_grad()
+        wrapped(*rows).backward()
+        clip(model)
+        optimizer.step()
+    torch.cuda.set_sync_debug_mode("default")
+    train(alone, adamw(alone), range(4))
+    assert_same(model, alone, rtol=1e-4, atol=1e-5)
+
+
+@needs_gpu
+def test_under_max_rows_no_guard_waits_for_the_gpu():
+    run_ranks(2, step_on_a_gpu, backend="nccl")
+
+
 def average_models(rank, size):
     from timm.utils import ModelEmaV2, ModelEmaV3
 
@@ -286,6 +308,12 @@ def step_towards_sharpness(model):
     model.zero_grad()
 
 
+def clip_replaced_gradients(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter).add_(parameter.grad)
+    clip(model)
+
+
 def average_gradients(model):
     for parameter in model.parameters():
         dist.all_reduce(parameter.grad.data)
@@ -335,6 +363,7 @@ HABITS = {
     clip_by_hand: "different factors.*clip_grad_norm_",
     clip_by_hand_into_new_gradients: "different factors",
     step_towards_sharpness: "different factors",
+    clip_replaced_gradients: "different factors.*replaced",
     average_gradients: "leave head.weight and head.bias out",
     average_a_joined_bucket: "leave head.weight and head.bias out",
     average_copies_of_gradients: "had the same gradient",
@@ -398,7 +427,10 @@ def try_optimizers(rank, size):
             (optim.Adafactor, "Adafactor updates a class by statistics of other classes"),
             (optim.LBFGS, "SGD or AdamW"),
             (lambda parameters: optim.Muon(p for p in parameters if p.dim() == 2), "Muon"),
-            (timm.optim.Lamb, "SGD or AdamW"),
+            (functools.partial(timm.optim.Lamb, lr=1e-10), "SGD or AdamW"),
+            (functools.partial(timm.optim.Lion, caution=True), "SGD or AdamW"),
+            (timm.optim.AdamP, "SGD or AdamW"),
+            (timm.optim.Adafactor, "SGD or AdamW"),
             (functools.partial(timm.optim.Lars, weight_decay=0.1), "SGD or AdamW"),
             (functools.partial(ZeroRedundancyOptimizer, optimizer_class=optim.Adam), "of its own"),
         ],
@@ -484,7 +516,7 @@ def leave_a_rank_alone(rank, size, backend):
     wrapped = in_ddp(model)
     with refused(r"ddp\.join\(\).*empty batches"), wrapped.join():
         wrapped(*own_batch(0))
-    del wrapped
+    model(*own_batch(0))  # once the context has ended
 
     impatient = dist.new_group(timeout=timedelta(seconds=3), backend=backend)
     head = te.DistributedFCSoftmax(FEATURES, CLASSES, group=impatient)

@@ -19,10 +19,11 @@ from torch.optim import Optimizer
 
 from torch_ext._compat import CHECKPOINTED_MODULE, COMPILED_MODULE, as_stock_dtensor
 from torch_ext._dtensors import is_dtensor
+from torch_ext._head_layer import NOT_STATE
 from torch_ext._shards.gather import model_state
-from torch_ext._shards.mark import mark_of
+from torch_ext._shards.mark import is_head, mark_of
 from torch_ext._shards.marking import mark_heads
-from torch_ext._shards.optimizers import is_per_class, watch
+from torch_ext._shards.optimizers import is_per_class
 
 
 @dataclass
@@ -87,7 +88,6 @@ def take_apart(model: nn.Module, optimizers: Sequence[Optimizer]) -> Entries:
         kind[f"model/{_unwrapped(model, key)}"] = value
     for index, optimizer in enumerate(optimizers):
         _check_kind(optimizer)
-        watch(optimizer)
         packed = optimizer.state_dict()
         groups = packed["param_groups"], optimizer.param_groups, _names(model, optimizer)
         for place, (options, group, names) in enumerate(zip(*groups, strict=True)):
@@ -174,8 +174,14 @@ class Restoration:
     def _plan_model(self, model: nn.Module) -> None:
         state = model.state_dict(keep_vars=True)
         self._steps.append(functools.partial(model.load_state_dict, state))
+        # Version 0.2.0 saved these for a scripted head, which has its own.
+        heads = [path for path, module in model.named_modules() if is_head(module)]
+        for key in (f"{path}.{name}".lstrip(".") for path in heads for name in NOT_STATE):
+            self.used.add(f"model/{_unwrapped(model, key)}")
         for key, value in state.items():
             name = f"model/{_unwrapped(model, key)}"
+            if name in self.used:
+                continue
             if not isinstance(value, Tensor):
                 state[key] = self._saved(self._objects, name)
             elif value.is_meta:
@@ -192,7 +198,6 @@ class Restoration:
 
     def _plan_optimizer(self, label: str, optimizer: Optimizer, names: list[list[str]]) -> None:
         _check_kind(optimizer)
-        watch(optimizer)
         kind = type(optimizer).__name__
         states: dict[int, Any] = {}
         groups = []

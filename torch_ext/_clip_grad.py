@@ -34,10 +34,11 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
         if (mark := mark_of(parameter)) and not is_dtensor(parameter):
             grad = parameter.new_empty(0) if parameter.grad is None else parameter.grad
             norms.append(norm_over_ranks(grad.as_subclass(Tensor), mark, norm_type, None))
-        if parameter.grad is not None and parameter.numel() > 0:
+        if parameter.grad is not None:
             by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     for mesh, parameters in by_mesh.items():
-        if grads := [each.grad for each in parameters if mesh is not None or not mark_of(each)]:
+        others = [each for each in parameters if mesh is not None or not mark_of(each)]
+        if grads := [each.grad for each in others if each.numel() > 0]:
             norms.append(to_whole(nn.utils.get_total_norm(grads, norm_type)))
     total = nn.utils.get_total_norm(norms, norm_type) if len(norms) != 1 else norms[0]
 

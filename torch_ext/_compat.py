@@ -6,17 +6,20 @@ its names, so one that a later PyTorch drops breaks only its own feature.
 
 import contextlib
 import functools
+import gc
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -146,6 +149,19 @@ def is_operator(function: object) -> bool:
     return isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
 
 
+def call_without_subclass(subclass: type[Tensor], function: Any, args: Any, kwargs: Any) -> Any:
+    """Older releases run a compiled graph first under a dispatch mode that refuses subclasses."""
+    leaves = flatten((args, kwargs))[0] if _RELEASE < (2, 16) else []
+    disguised = [leaf for leaf in leaves if type(leaf) is subclass]
+    try:
+        for tensor in disguised:
+            tensor.__class__ = Tensor
+        return function(*args, **kwargs)
+    finally:
+        for tensor in disguised:
+            tensor.__class__ = subclass
+
+
 def share_memory(first: Tensor, second: Tensor) -> bool:
     return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
@@ -196,6 +212,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def is_unwritten(tensor: Tensor) -> bool:
+    """Whether no in-place op has touched `tensor`, as far as autograd knows."""
+    return tensor._version == 0
+
+
 def local_part(tensor: Any) -> Tensor:
     """A DTensor's own memory, outside autograd. A plain tensor is its own."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -214,6 +235,8 @@ COMPILED_MODULE = "_orig_mod"
 CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
 FSDP1_MODULE = "_fsdp_wrapped_module"
 
+_ended_joins: WeakKeyDictionary[nn.Module, object] = WeakKeyDictionary()
+
 
 def ignore_in_ddp(model: nn.Module, names: Iterable[str]) -> None:
     # In some places DDP writes the root's own tensors with a leading dot.
@@ -223,14 +246,19 @@ def ignore_in_ddp(model: nn.Module, names: Iterable[str]) -> None:
 
 
 def shadows_finished_ranks(wrapper: DistributedDataParallel) -> bool:
-    """Whether `wrapper.join()` has been entered, and lets some ranks finish before others."""
-    join = wrapper._join_config
-    return join.enable and not join.throw_on_early_termination
-
-
-def takes_hooks(optimizer: Optimizer) -> bool:
-    """Wrappers such as Accelerate's do not call Optimizer's constructor."""
-    return hasattr(optimizer, "_optimizer_state_dict_post_hooks")
+    """Whether `wrapper.join()` is in force, and lets some ranks finish before others."""
+    config = wrapper._join_config
+    if (
+        not config.enable
+        or config.throw_on_early_termination
+        or _ended_joins.get(wrapper) is config
+    ):
+        return False
+    # The setting outlasts the context, of which only the Join object's life tells.
+    if any(type(each) is Join and wrapper in each._joinables for each in gc.get_objects()):
+        return True
+    _ended_joins[wrapper] = config
+    return False
 
 
 def step_without_hooks(optimizer: Optimizer, closure: Callable[[], Tensor]) -> None:

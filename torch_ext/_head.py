@@ -235,7 +235,7 @@ class DistributedFCSoftmax(ShardedLayer):
         return weight, bias
 
     def _local(self, shard: Any) -> Tensor:
-        if shard.device_mesh.ndim == self._on_mesh or not splits_of(shard):
+        if not self._is_under_fsdp(shard) or not splits_of(shard):
             return shard.to_local()
         # fully_shard has split it further, and gathers it only around forward.
         if torch.is_grad_enabled() and shard.requires_grad:
@@ -255,7 +255,7 @@ class DistributedFCSoftmax(ShardedLayer):
                 "DistributedFCSoftmax: class_weight was made on the meta device, and no state "
                 'dict holds its values. Make it with device="cpu", or assign head.class_weight'
             )
-        return class_weight.to(weight.device)
+        return class_weight.to(weight.device, non_blocking=weight.is_cuda)
 
     def _is_first_call(self) -> bool:
         if not self._verify_replicas:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torch_ext import _groups
 from torch_ext._agreement import Layout, class_range, shard_size, size_mistake
-from torch_ext._compat import kept_when_scripted, local_part
+from torch_ext._compat import is_unwritten, kept_when_scripted, local_part
 from torch_ext._dtensors import is_dtensor, is_mesh, splits_of
 from torch_ext._fc_softmax import refuse_learned
 from torch_ext._shards.loading import own_part
@@ -18,6 +18,7 @@ from torch_ext._shards.marking import mark_shards
 from torch_ext._shards.wrappers import early_heads
 
 SHARDS = "weight", "bias"
+NOT_STATE = "shard", "class_weight"
 _NUMBERS = "label_smoothing", "z_loss", "softcap", "cosine_scale", "arc_margin", "cos_margin"
 
 
@@ -77,7 +78,11 @@ class ShardedLayer(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draws the shard as `nn.Linear` would, from a random stream of its own."""
-        if self.weight.is_meta:
+        self._draw([each for each in (self.weight, self.bias) if each is not None])
+
+    def _draw(self, shards: list[nn.Parameter]) -> None:
+        self._is_blank = self.weight.is_meta
+        if self._is_blank or not shards:
             return
         place, places = (0, 1) if is_dtensor(self.weight) else (self.rank, self.group_size)
         for _, index, count in splits_of(self.weight):
@@ -87,9 +92,8 @@ class ShardedLayer(nn.Module):
             seed = int(torch.randint(2**31, (), device="cpu")) + place
             generator = torch.Generator(self.weight.device).manual_seed(seed)
         bound = 1 / math.sqrt(self.in_features)
-        for shard in self.weight, self.bias:
-            if shard is not None:
-                nn.init.uniform_(local_part(shard), -bound, bound, generator=generator)
+        for shard in shards:
+            nn.init.uniform_(local_part(shard), -bound, bound, generator=generator)
 
     def _join(self, group_name: str) -> None:
         """Takes this rank's place in a group. The parameters are the caller's to fit."""
@@ -102,33 +106,29 @@ class ShardedLayer(nn.Module):
         self.shard = make_record(self.class_start, self.class_end, self.num_classes)
 
     def _layout(self) -> Layout:
-        return Layout(
-            self.group_name,
-            self.rank,
-            self.group_size,
-            self.num_classes,
-            self.replicated_input,
-            self.max_rows,
-        )
+        """`layout_of(self)`, in a form that TorchScript can compile."""
+        place = self.group_name, self.rank, self.group_size
+        return Layout(*place, self.num_classes, self.replicated_input, self.max_rows)
 
+    @kept_when_scripted
     def _follow_parameters(self) -> None:
         """Brings up to date what goes with the parameters, which may be new or have moved."""
         if self._is_early:
             early_heads.add(self)
-        weight = self._parameters.get("weight")
-        if weight is None:
+        if "weight" not in self._parameters:  # it is parametrized
             return
-        if not weight.is_meta:
+        if not self.weight.is_meta:
             with torch.inference_mode(False):
-                self.shard = self.shard.to(weight.device)
+                self.shard = self.shard.to(self.weight.device)
                 if self.class_weight is not None and not self.class_weight.is_meta:
-                    self.class_weight = self.class_weight.to(weight.device)
+                    self.class_weight = self.class_weight.to(self.weight.device)
         if self.group_size > 1:
-            mark = mark_shards(weight, self._parameters.get("bias"), self.shard, self._layout())
+            mark = mark_shards(self.weight, self.bias, self.shard, layout_of(self))
             mark.averaged |= self._is_averaged
 
+    @kept_when_scripted
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
+        nn.Module._apply(self, fn, recurse)
         self._follow_parameters()
         return self
 
@@ -140,7 +140,7 @@ class ShardedLayer(nn.Module):
                 self._buffers.pop("class_weight"),
             )
             self.shard = nn.functional.pad(record, [0, 3])  # type: ignore[arg-type]
-            self._on_mesh = self._is_early = False
+            self._on_mesh = self._is_early = self._is_blank = False
         self._is_averaged = False
         self._follow_parameters()
 
@@ -151,9 +151,16 @@ class ShardedLayer(nn.Module):
             self._check_shard(name, value)
         super().__setattr__(name, value)
         if name in SHARDS:
-            # Only fully_shard adds a mesh dimension to the head's own.
-            self._is_averaged |= is_dtensor(value) and value.device_mesh.ndim > self._on_mesh
+            self._is_averaged |= self._is_under_fsdp(value)
             self._follow_parameters()
+        if name == "_is_hf_initialized" and self._is_blank:
+            # Transformers' from_pretrained is done, and has left empty what its file lacked.
+            missing = [each for each in self.parameters(False) if not hasattr(each, name)]
+            self._draw([each for each in missing if is_unwritten(each)])
+
+    def _is_under_fsdp(self, shard: Any) -> bool:
+        """Only fully_shard adds a mesh dimension to the head's own."""
+        return is_dtensor(shard) and shard.device_mesh.ndim > (1 if self._on_mesh else 0)
 
     def __delattr__(self, name: str) -> None:
         if name in SHARDS and self.group_size > 1:
@@ -191,10 +198,13 @@ class ShardedLayer(nn.Module):
     def _load_from_state_dict(  # type: ignore[override]
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
+        # Version 0.2.0's scripted heads saved bare shards, and beside them whose they were.
+        record, _ = (state_dict.pop(prefix + name, None) for name in NOT_STATE)
+        is_own = record is not None and record.tolist()[:3] == self.shard.tolist()[:3]
         parts = {}
         for name in SHARDS:
             shard, value = getattr(self, name), state_dict.get(prefix + name)
-            if shard is None or not isinstance(value, Tensor) or value is shard:
+            if shard is None or not isinstance(value, Tensor) or value is shard or is_own:
                 continue
             try:
                 part = own_part(layout_of(self), shard, value)
@@ -206,15 +216,12 @@ class ShardedLayer(nn.Module):
             assigns = metadata.get("assign_to_params_buffers") and self.group_size > 1
             parts[prefix + name] = part.clone() if assigns else part
         nn.Module._load_from_state_dict(self, state_dict | parts, prefix, metadata, *rest)
-        if isinstance(self, ShardedLayer):
-            self._follow_parameters()
-        if (
-            prefix + "weight" in parts
-            and (mark := mark_of(self.weight))
-            and not self.weight.is_meta
-        ):
-            came_whole = not splits_of(state_dict[prefix + "weight"])
-            mark.note_loaded(local_part(self.weight) if came_whole else None)
+        self._follow_parameters()
+        if prefix + "weight" in parts and not self.weight.is_meta:
+            self._is_blank = False
+            if mark := mark_of(self.weight):
+                came_whole = not splits_of(state_dict[prefix + "weight"])
+                mark.note_loaded(local_part(self.weight) if came_whole else None)
 
 
 def _derived_shard(name: str) -> TypeError:

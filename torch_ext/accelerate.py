@@ -39,7 +39,7 @@ def prepare(
     for model in models:
         shard_early_heads(model)
     for optimizer in (each for each in args if isinstance(each, Optimizer)):
-        optimizers.adopt(optimizer)
+        optimizers.fit_state(optimizer)
     prepared = list(args)
     for place, placement in enumerate(device_placement or [None] * len(args)):
         if isinstance(model := args[place], nn.Module):

@@ -7,9 +7,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
 
 from torch_ext._regroup import made_whole, shard_early_heads
 from torch_ext._shards.gather import gather
+from torch_ext._shards.mark import sharded_heads
 from torch_ext._shards.wrappers import exclude_from_ddp, needs_ddp
 
 __all__ = ["ShardedHeadStrategy"]
@@ -38,6 +40,12 @@ class ShardedHeadStrategy(DDPStrategy):
         model = self.lightning_module
         assert model is not None
         shard_early_heads(model)
+        for name, value in model.hparams.items():
+            if isinstance(value, nn.Module) and sharded_heads(value):
+                raise TypeError(
+                    "DistributedFCSoftmax: a checkpoint would pickle one rank's classes among the "
+                    f'hyperparameters. Call self.save_hyperparameters(ignore=["{name}"])'
+                )
         exclude_from_ddp(model)
         super().setup(trainer)
         if trainer.state.fn == TrainerFn.PREDICTING:

@@ -19,27 +19,26 @@
 namespace torch_ext::fc_softmax {
 namespace {
 
-constexpr const char* kHead = "DistributedFCSoftmax: ";
+constexpr std::string_view kHead = "DistributedFCSoftmax: ";
 constexpr const char* kTogether =
     "Every rank of the group must make each call of the head, in validation too, and equally "
     "often: ddp.join() cannot stand in for it. A rank without rows passes an empty batch, and "
     "head.to_linear() gives a layer that one rank can use alone";
-constexpr const char* kForeignShard =
+constexpr char kForeignShard[] =
     "the head holds another rank's shard. Each rank must load a file of its own, or use "
     "te.save_checkpoint. Before wrapping it in DDP, call te.exclude_from_ddp(model)";
-constexpr const char* kEqualShards =
-    "ranks that hold different classes have the same weights. Something has broadcast or averaged "
-    "the shards, loaded one rank's on all, or drawn them from one seed. Leave head.weight and "
-    "head.bias out of whatever syncs parameters, save with te.full_state_dict or "
-    "te.save_checkpoint, and initialise with head.reset_parameters() or a seed for each rank";
-constexpr const char* kEqualState =
-    "ranks that hold different classes had the same gradient or optimizer state. A shard's "
-    "gradient is final, so leave it out of whatever averages gradients. Load an optimizer's state "
-    "from each rank's own file, from te.full_state_dict or with te.load_checkpoint";
-constexpr const char* kUnequalScales =
-    "the ranks scaled their gradients by different factors, so their models have drifted apart. "
-    "grad.norm() covers only this rank's classes: clip with nn.utils.clip_grad_norm_, or take the "
-    "norm with nn.utils.get_total_norm";
+constexpr char kEqualShards[] =
+    "different classes have the same weights: the shards were broadcast, averaged, loaded from one "
+    "rank or drawn from one seed. Leave the head out of syncs, save with te.full_state_dict, and "
+    "draw with head.reset_parameters()";
+constexpr char kEqualState[] =
+    "different classes had the same gradient or optimizer state. Leave the head out of whatever "
+    "averages gradients. Load an optimizer's state from each rank's own file, or from "
+    "te.full_state_dict";
+constexpr char kUnequalScales[] =
+    "the ranks scaled their gradients by different factors. grad.norm(), and a .grad that you have "
+    "replaced, cover one rank's classes. Clip with te.clip_grad_norm_, or with PyTorch's on the "
+    "gradients that backward gave";
 
 // Unlike hardware may round one norm differently.
 constexpr double kScaleTolerance = 1e-5;
@@ -81,7 +80,8 @@ bool has_record(const Declaration& declaration) {
 }
 
 at::Tensor whole_record(const Declaration& declaration) {
-  const at::Tensor record = declaration.record.to(declaration.weight.device(), at::kLong);
+  const at::Tensor record =
+      declaration.record.to(declaration.weight.device(), at::kLong, /*non_blocking=*/true);
   return at::constant_pad_nd(record, {0, kShardRecordFields - record.numel()});
 }
 
@@ -103,6 +103,13 @@ at::Tensor meet(const Group& group, const Declaration& declaration, const at::Te
   }
 }
 
+// A device-side assertion, whose message CUDA limits to 254 characters.
+template <size_t kLength>
+void require(const at::Tensor& condition, const char (&message)[kLength]) {
+  static_assert(kHead.size() + kLength < 255);
+  at::_assert_async(condition.all(), c10::str(kHead, message));
+}
+
 Agreement agree_without_waiting(const Group& group, const Declaration& declaration) {
   const Options& options = declaration.options;
   const at::Tensor record = whole_record(declaration);
@@ -112,9 +119,6 @@ Agreement agree_without_waiting(const Group& group, const Declaration& declarati
   const at::Tensor all = meet(group, declaration, own).view({group.size(), -1});
   TORCH_CHECK(declaration.mistake.empty(), declaration.mistake);
 
-  const auto require = [](const at::Tensor& condition, const char* message) {
-    at::_assert_async(condition.all(), c10::str(kHead, message));
-  };
   require(all.select(1, -1).eq(word), "another rank passed a bad argument or other options");
   if (has_record(declaration)) {
     const auto field = [&](size_t offset) {

@@ -78,15 +78,15 @@ struct FCSoftmaxLoss : torch::autograd::Function<FCSoftmaxLoss> {
 // A head from a TorchScript file or an exported program comes without the hooks by which Python's
 // tools know its parameters for shards. Where there is Python, it adds them now.
 void mark_loaded_shards(const at::Tensor& weight, const MaybeTensor& bias, const at::Tensor& record,
-                        std::string_view group, int64_t total_classes) {
+                        std::string_view group, const Options& options) {
   static const auto op = find_op<void(const at::Tensor&, const MaybeTensor&, const at::Tensor&,
-                                      std::string_view, int64_t)>("torch_ext::_mark_shards");
+                                      std::string_view, int64_t, bool)>("torch_ext::_mark_shards");
   const bool unmarked = weight.requires_grad() && weight.is_leaf() &&
                         !at::isTensorSubclassLike(weight) &&
                         torch::autograd::impl::post_acc_grad_hooks(weight) == nullptr;
   if (unmarked && Group(group).size() > 1 &&
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
-    op.call(weight, bias, record, group, total_classes);
+    op.call(weight, bias, record, group, options.total_classes, options.static_rows);
   }
 }
 
@@ -109,7 +109,7 @@ variable_list differentiable_forward(const at::Tensor& input, const at::Tensor& 
     options.bias_grad |= bias && bias->requires_grad();
   }
   if (shard && !group.empty()) {
-    mark_loaded_shards(weight, bias, *shard, group, options.total_classes);
+    mark_loaded_shards(weight, bias, *shard, group, options);
   }
   const auto updated = options.integers();
   variable_list outputs;
@@ -136,7 +136,8 @@ std::tuple<at::Tensor, at::Tensor> detached_topk(const at::Tensor& input, const 
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def(
-      "_mark_shards(Tensor weight, Tensor? bias, Tensor record, str group, int num_classes) -> ()");
+      "_mark_shards(Tensor weight, Tensor? bias, Tensor record, str group, int num_classes, "
+      "bool static_rows) -> ()");
 }
 
 TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {

@@ -1,11 +1,16 @@
 """Keeps other tools from taking a head's shards for copies of one tensor.
 
     mark        what a Parameter carries to say that it is a shard
+    marking     puts it there, with the hooks that follow from it
     gradient    its gradient, whose norm covers all ranks
     state       its entry in a state dict, which cannot be saved by one rank alone
+    loading     this rank's part of such an entry
     optimizers  its optimizer state, and the optimizers that cannot train it
+    coupling    whether an optimizer treats each class by itself
+    replicas    whether something averages the heads of several groups
     wrappers    DistributedDataParallel, and modules that would share it
     gather      whole tensors from shards
+    meeting     whether all ranks have come to save or gather
 
 What no hook can see, the ranks find by comparing fingerprints: csrc/fc_softmax/shard_record.h.
 """

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torch_ext import _compat, _groups
-from torch_ext._dtensors import is_dtensor, splits_of, to_whole
-from torch_ext._shards import optimizers
-from torch_ext._shards.mark import mark_of
-from torch_ext._shards.marking import mark_heads
-from torch_ext._shards.meeting import PATIENCE, meet
+from torch_ext._agreement import class_range
+from torch_ext._dtensors import is_dtensor, splits_of
+from torch_ext._shards.mark import fingerprint, mark_of
+from torch_ext._shards.marking import live_marks, mark_heads
+from torch_ext._shards.meeting import meet_to_gather
 
 # What a rank receives at a time, so that no device has to hold a whole layer.
 _PIECE_BYTES = 64 << 20
@@ -36,7 +36,6 @@ def full_state_dict(
         )
     states: tuple[Any, Any] = model_state(model), {}
     if optimizer is not None:
-        optimizers.watch(optimizer)
         states = states[0], optimizer.state_dict()
     keep = not dist.is_initialized() or dist.get_rank() == 0
     whole = gather(states, keep, copies=True)
@@ -89,39 +88,48 @@ def _map_tensors(function: Callable[[str, Tensor], Tensor], tree: Any, path: str
         for key, value in tree.items():
             tree[key] = _map_tensors(function, value, f"{path}/{key}")
     elif type(tree) in (list, tuple):
-        tree = type(tree)(_map_tensors(function, each, path) for each in tree)
+        tree = type(tree)(
+            _map_tensors(function, each, f"{path}/{place}") for place, each in enumerate(tree)
+        )
     return tree
 
 
 def _check_all_came(tree: Any) -> None:
-    paths: list[str] = []
+    sharded: list[str] = []
+    shard_like: dict[str, int] = {}
+    shapes = {(len(range(*class_range(mark.layout))), mark.features) for mark in live_marks}
 
     def note(path: str, tensor: Tensor) -> Tensor:
-        paths.extend([path] * is_dtensor(tensor))
+        if is_dtensor(tensor):
+            sharded.append(path)
+        elif tensor.shape in shapes and tensor.layout == torch.strided and not tensor.is_meta:
+            shard_like[path] = int(fingerprint(tensor))
         return tensor
 
     _map_tensors(note, tree)
-    # The others may be waiting for a rank 0 that is busy with an earlier file.
-    ranks, patient = list(range(dist.get_world_size())), dist.get_rank() > 0
-    notes = meet("gather", ranks, json.dumps(paths), patient)
-    if notes is None:
-        raise RuntimeError(
-            f"DistributedFCSoftmax: not all ranks came within {PATIENCE.seconds} s to gather their "
-            "classes. Call te.full_state_dict, or the framework's save, on all ranks: not under "
-            "`if rank == 0`"
+    meet_to_gather(list(range(dist.get_world_size())), json.dumps([sharded, shard_like]), _judge)
+
+
+def _judge(notes: list[str]) -> str:
+    sharded, shard_like = zip(*map(json.loads, notes), strict=True)
+    if any(paths != sharded[0] for paths in sharded):
+        return (
+            "the ranks hold different sharded tensors, so no rank can gather them all. Use "
+            "te.save_checkpoint"
         )
-    for rank, text in enumerate(notes):
-        if text != notes[0]:
-            raise RuntimeError(
-                f"DistributedFCSoftmax: ranks 0 and {rank} hold different sharded tensors, so no "
-                "rank can gather them all. Use te.save_checkpoint"
+    for path, own in shard_like[0].items():
+        if any(others.get(path, own) != own for others in shard_like):
+            return (
+                f"{path} is a bare copy of each rank's classes, of which only rank 0's would be "
+                "saved. Keep a moving average in a copy of the model, as AveragedModel does"
             )
+    return ""
 
 
 def _gather_tensor(tensor: Any, keep: bool) -> Tensor | None:
     splits = splits_of(tensor)
     if tensor.device_mesh.ndim > 1 or not splits or splits[0][0] != "S(0)":
-        whole = to_whole(tensor)
+        whole = _compat.as_stock_dtensor(tensor).full_tensor()
         return _copy_to_cpu(whole) if keep else None
 
     group, local = tensor.device_mesh.get_group(), _compat.local_part(tensor)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,7 @@ class ShardGradient(Tensor):
             return NotImplemented
         with _compat.subclasses_as_plain():
             if torch.compiler.is_compiling():
-                return _call_compiled(func, args, kwargs or {})
+                return _call_with_whole_norms(func, args, kwargs or {})
             return _call(func, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -62,12 +62,12 @@ class ShardGradient(Tensor):
         return self.as_subclass(Tensor).clone()
 
 
-_latest_mark: Callable[[], Mark | None] = type(None)
+_latest_mark: weakref.ref[Mark] | None = None
 
 
 def latest_mark() -> Mark | None:
     """That of the shard which got a gradient last."""
-    return _latest_mark()
+    return None if _latest_mark is None else _latest_mark()
 
 
 def watch_gradient(shard: Tensor, mark: Mark) -> None:
@@ -135,12 +135,12 @@ def note_use(grad: Tensor, mark: Mark) -> None:
     history = grad.history if isinstance(grad, ShardGradient) else _History()
     if history.scale is not None:
         mark.note_gradient_scale(history.scale)
-    if (history.overwritten or not known) and grad.dim() == 2:
+    if (history.overwritten or not known) and grad.dim() == 2:  # the weight's is enough to tell
         mark.note_suspect(grad)
     history.scale, history.overwritten = None, False
 
 
-def _call_compiled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call_with_whole_norms(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if _compat.is_foreach_norm(func):
         return _foreach_norm(*args, **kwargs)
     if func is torch.linalg.vector_norm:
@@ -151,9 +151,9 @@ def _call_compiled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     if _compat.is_foreach_norm(func) or func is torch.linalg.vector_norm:
-        return _call_compiled(func, args, kwargs)
+        return _call_with_whole_norms(func, args, kwargs)
     if _compat.is_operator(func) or not args:
-        return func(*args, **kwargs)
+        return _compat.call_without_subclass(ShardGradient, func, args, kwargs)
     if name.startswith("_foreach_"):
         return _call_foreach(func, name.removeprefix("_foreach_"), args, kwargs)
     listed = args[0] if isinstance(args[0], (list, tuple)) else args

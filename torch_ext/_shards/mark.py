@@ -33,6 +33,7 @@ class Mark:
 
     layout: Layout
     record: Tensor
+    features: int
     averaged: bool = False  # over the ranks of other groups that hold the same classes
     _has_notes: bool = False
 
@@ -54,17 +55,19 @@ class Mark:
 
     def note_loaded(self, weight: Tensor | None) -> None:
         """`weight` is this rank's part of a whole layer, or None if it came as a shard."""
-        self.record[_LOADED_FINGERPRINT] = 0 if weight is None else _fingerprint(weight)
+        self.record[_LOADED_FINGERPRINT] = 0 if weight is None else fingerprint(weight)
         self.record[_LOG_GRADIENT_SCALE] = 0
 
     def note_suspect(self, values: Tensor | None) -> None:
         """No other rank may have the same `values`."""
-        self.record[_SUSPECT_FINGERPRINT] = 0 if values is None else _fingerprint(values)
+        self.record[_SUSPECT_FINGERPRINT] = 0 if values is None else fingerprint(values)
         self._has_notes = True
 
     def note_gradient_scale(self, scale: Tensor | float) -> None:
         """All ranks must have scaled their gradients alike."""
         logarithm = torch.as_tensor(scale, dtype=torch.float64).abs().log()
+        if self.record.is_cpu:  # as that of a TorchScript file is after a move to the GPU
+            logarithm = logarithm.cpu()
         self.record[_LOG_GRADIENT_SCALE].view(torch.float64).add_(logarithm)
         self._has_notes = True
 
@@ -77,11 +80,11 @@ class Mark:
         return self  # a copied head makes its own
 
     def __reduce__(self) -> tuple[Any, ...]:
-        meet_to_save(self.ranks())
+        meet_to_save(self.ranks)
         return OrderedDict, ()  # something that torch.load(weights_only=True) accepts
 
 
-def _fingerprint(values: Tensor) -> Tensor:
+def fingerprint(values: Tensor) -> Tensor:
     return torch.ops.torch_ext._fingerprint(values)
 
 
@@ -90,13 +93,14 @@ def mark_of(tensor: object) -> Mark | None:
     return mark if isinstance(mark, Mark) else None
 
 
+def is_head(module: nn.Module) -> bool:
+    return hasattr(module, "class_start") and hasattr(module, "group_size")
+
+
 def sharded_heads(model: nn.Module) -> list[Head]:
     """The heads in `model` whose classes lie on more than one rank."""
-    return [
-        module
-        for module in model.modules()
-        if hasattr(module, "class_start") and getattr(module, "group_size", 1) > 1
-    ]
+    heads: list[Head] = list(filter(is_head, model.modules()))
+    return [head for head in heads if head.group_size > 1]
 
 
 def layout_of(head: Head) -> Layout:

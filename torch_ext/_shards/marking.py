@@ -1,6 +1,7 @@
 """Marks a head's parameters as shards, and puts on them the hooks that follow from it."""
 
 import importlib
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from torch_ext._agreement import Layout
 from torch_ext._shards import gradient, optimizers, replicas
 from torch_ext._shards.mark import Mark, layout_of, mark_of, sharded_heads
 
+live_marks: WeakSet[Mark] = WeakSet()
+
 
 def mark_shards(weight: Tensor, bias: Tensor | None, record: Tensor, layout: Layout) -> Mark:
     """Does nothing twice, so it may be called whenever the parameters could be new ones."""
@@ -18,7 +21,8 @@ def mark_shards(weight: Tensor, bias: Tensor | None, record: Tensor, layout: Lay
         # torch.load(weights_only=True) takes a file of shards only after this import.
         importlib.import_module("torch_ext._shards.state")
         optimizers.watch_all_optimizers()
-        mark = Mark(layout, record)
+        mark = Mark(layout, record, weight.size(1))
+        live_marks.add(mark)
         replicas.announce(mark)
     mark.layout, mark.record = layout, record
     for shard in weight, bias:
@@ -38,8 +42,15 @@ def mark_heads(model: nn.Module) -> None:
 
 @torch.library.impl("torch_ext::_mark_shards", "CompositeImplicitAutograd")
 def _mark_loaded_shards(
-    weight: Tensor, bias: Tensor | None, record: Tensor, group: str, num_classes: int
+    weight: Tensor,
+    bias: Tensor | None,
+    record: Tensor,
+    group: str,
+    num_classes: int,
+    static_rows: bool,
 ) -> None:
     members = _groups.process_group(group)
-    layout = Layout(group, members.rank(), members.size(), num_classes, False, None)
+    # Clipping, the only user of this layout, passes no rows. The bound keeps it from waiting.
+    bound = 1 if static_rows else None
+    layout = Layout(group, members.rank(), members.size(), num_classes, False, bound)
     mark_shards(weight, bias, record, layout)

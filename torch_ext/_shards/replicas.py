@@ -50,6 +50,15 @@ def check_averaged(mark: Mark, optimizer: Optimizer) -> None:
     checked.add(optimizer)
 
 
+def note_synced_gradient(mark: Mark) -> None:
+    """Has the ranks compare the norm of a gradient that DDP has made the same on all of them."""
+    for wrapper in live_wrappers:
+        if set(mark.ranks()) <= set(dist.get_process_group_ranks(wrapper.process_group)):
+            grads = [each.grad for each in synced_parameters(wrapper, wrapper.module)]
+            for grad in [each for each in grads if each is not None and not each.is_sparse][:1]:
+                mark.note_gradient_scale(grad.norm())
+
+
 def _partners(optimizer: Optimizer) -> set[int]:
     """The ranks with which DDP or DTensor shares some of the optimizer's parameters."""
     parameters = {parameter for group in optimizer.param_groups for parameter in group["params"]}

@@ -1,5 +1,6 @@
 """A shard's entry in a state dict. Importing this is slow, as importing DTensor is."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch_ext import _compat
 from torch_ext._agreement import size_mistake
 from torch_ext._dtensors import splits_of
 from torch_ext._shards.mark import Mark
-from torch_ext._shards.meeting import HOW_TO_SAVE, meet_to_save
+from torch_ext._shards.meeting import HOW_TO_SAVE, meet_to_gather, meet_to_save
 
 
 class ShardState(DTensor):
@@ -42,11 +43,20 @@ class ShardState(DTensor):
                 return _one_by_one(func, args, kwargs)
             return _call(func, args, kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def _holders(self) -> list[int]:
+        """This rank, and those that hold the rest."""
         place = zip(self.placements, self.device_mesh.get_coordinate() or (), strict=True)
         holders = tuple(index if each.is_replicate() else slice(None) for each, index in place)
-        meet_to_save(self.device_mesh.mesh[holders].flatten().tolist())
+        return self.device_mesh.mesh[holders].flatten().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        meet_to_save(self._holders)
         return _compat.as_stock_dtensor(self).__reduce_ex__(protocol)
+
+    def full_tensor(self, **options: Any) -> Tensor:
+        """PEFT calls this as it saves, which may be on rank 0 alone."""
+        meet_to_gather(self._holders())
+        return _compat.as_stock_dtensor(self).full_tensor(**options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
@@ -56,10 +66,17 @@ class ShardState(DTensor):
         return torch.empty(self.shape, dtype=self.dtype, device="meta").untyped_storage()
 
     def data_ptr(self) -> int:
+        if sys._getframe(1).f_globals["__name__"].startswith("torch."):
+            return 0  # by which PyTorch knows a tensor that wraps another
+        return self._refuse_raw_access()
+
+    def _refuse_raw_access(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(
             "DistributedFCSoftmax: this entry of a state dict holds only one rank's classes, and "
             f"cannot be written as one tensor. {HOW_TO_SAVE}"
         )
+
+    numpy = tolist = _refuse_raw_access
 
 
 def _as_state(value: Any) -> Any:

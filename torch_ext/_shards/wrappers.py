@@ -65,7 +65,7 @@ def _on_new_submodule(wrapper: nn.Module, name: str, model: nn.Module | None) ->
                 "DistributedFCSoftmax: DistributedDataParallel would mix the different shards "
                 f"{places[:, 0].tolist()} of a head. Call te.exclude_from_ddp(model) before "
                 "wrapping the model, or wrap only the backbone. replicate() takes "
-                "ignored_modules=[head]. With Lightning use torch_ext.lightning."
+                "ignored_modules=[head]. With Lightning's Trainer use torch_ext.lightning."
                 "ShardedHeadStrategy, and with Accelerate torch_ext.accelerate.prepare"
             )
         mark.averaged = True
@@ -75,9 +75,10 @@ def _on_new_submodule(wrapper: nn.Module, name: str, model: nn.Module | None) ->
 
 
 def _on_new_parameter(module: nn.Module, name: str, parameter: Tensor) -> None:
-    if isinstance(module, (nn.Embedding, nn.EmbeddingBag, nn.Linear)) and mark_of(parameter):
+    stock = nn.Embedding.forward, nn.EmbeddingBag.forward, nn.Linear.forward
+    if mark_of(parameter) and type(module).forward in stock:
         raise TypeError(
-            f"DistributedFCSoftmax: an nn.{type(module).__name__} would take one rank's classes "
+            f"DistributedFCSoftmax: {type(module).__name__} would take one rank's classes "
             "for all of them. For tied embeddings, call head.embed(ids)"
         )
 

@@ -1,0 +1,58 @@
+"""Finds out whether an optimizer updates a matrix's rows independently of one another."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torch_ext import _compat
+
+# Large enough for optimizers to factor their state. A row is one block of the 8-bit ones.
+_ROWS, _COLUMNS, _STEPS = 128, 256, 3
+
+
+def couples_rows(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Tries `group`'s settings on two matrices that have only their first rows in common."""
+    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+        return False  # the one that it wraps is tried by itself
+    generator = torch.Generator().manual_seed(0)
+    shape = _STEPS + 1, _ROWS, _COLUMNS
+    calm = torch.randn(shape, dtype=torch.float64, device="cpu", generator=generator)
+    # The gradients are orthogonal to the rows, as with a cosine, and in the second trial are not.
+    calm[1:] -= calm[0] * (calm[1:] * calm[0]).sum(2, True) / calm[0].square().sum(1, True)
+    steady = calm.clone()
+    steady[:, 1:] = 7 * calm[0, 1:]
+    try:
+        first, second = (_first_rows_change(optimizer, group, each) for each in (calm, steady))
+    except Exception:  # it needs a GPU, or state from its constructor, so there is no telling
+        return False
+    return not torch.allclose(first, second, rtol=1e-6, atol=1e-12, equal_nan=True)
+
+
+def _first_rows_change(optimizer: Optimizer, group: dict[str, Any], values: Tensor) -> Tensor:
+    """`values` holds the matrix, and then its gradient in each step."""
+    matrix = nn.Parameter(values[0].clone())
+    trial = object.__new__(type(optimizer))
+    options = {**_own_copy(group), "params": [matrix]}
+    if group.get("lr") is not None:  # a warm-up's would hide everything
+        options["lr"] = 0.01
+    vars(trial).update(_own_copy(vars(optimizer)), state=defaultdict(dict), param_groups=[options])
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for matrix.grad in values[1:]:
+            _compat.step_without_hooks(trial, lambda: torch.tensor(1.0))
+    return matrix[0].detach() - values[0, 0]
+
+
+def _own_copy(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Counters and lists that a step changes in place must stay as they are in the original."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.clone() if value.numel() == 1 else value
+        return copy.copy(value) if isinstance(value, (list, dict)) else value
+
+    return {name: copied(value) for name, value in attributes.items()}
