@@ -96,8 +96,10 @@ if(nvcc)
   target_sources(torch_ext PRIVATE ${cuda_sources} ${cuda_runtime_source})
   find_package(CUDAToolkit REQUIRED)
   target_link_libraries(torch_ext PRIVATE CUDA::cudart_static)
+  # The target is older than the language, so it has not taken up these variables.
   set_target_properties(torch_ext PROPERTIES CUDA_VISIBILITY_PRESET hidden
-    CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+    CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
+    CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
   # CMake 3.25.1 (Debian 12) ignores CUDA_STANDARD 20.
   target_compile_options(torch_ext PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
