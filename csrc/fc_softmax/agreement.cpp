@@ -80,8 +80,9 @@ bool has_record(const Declaration& declaration) {
 }
 
 at::Tensor whole_record(const Declaration& declaration) {
+  const at::Tensor& weight = declaration.weight;
   const at::Tensor record =
-      declaration.record.to(declaration.weight.device(), at::kLong, /*non_blocking=*/true);
+      declaration.record.to(weight.device(), at::kLong, /*non_blocking=*/weight.is_cuda());
   return at::constant_pad_nd(record, {0, kShardRecordFields - record.numel()});
 }
 
