@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not EMULATED, reason="test
 # As tests/emulation/run lays them out.
 STAGE = Path(__file__).parents[1]
 BUILD = STAGE.parent
+KERNELS = "fc_softmax/cuda/sm90"
 
 # Up to 128 features the kernels also sum the vectors, and beyond they store the exponentials.
 SUMS, STORES = (
@@ -43,29 +44,29 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "DESCRIPTOR_WITHOUT_SWIZZLE": Fault(
-        "hopper_descriptor.cuh", "8 * 128 / 16 | kSwizzle128", "8 * 128 / 16", STORES, WRONG_VALUES
+        "descriptor.cuh", "8 * 128 / 16 | kSwizzle128", "8 * 128 / 16", STORES, WRONG_VALUES
     ),
     "DESCRIPTOR_WITH_HALF_THE_STRIDE": Fault(
-        "hopper_descriptor.cuh", "panel / 16 << 16", "panel / 32 << 16", SUMS, WRONG_VALUES
+        "descriptor.cuh", "panel / 16 << 16", "panel / 32 << 16", SUMS, WRONG_VALUES
     ),
     "PHASE_NEVER_FLIPS": Fault(
-        "hopper_pipeline.cuh", "phase ^= 1", "phase", STORES, "CUDA emulation: .*mbarrier"
+        "pipeline.cuh", "phase ^= 1", "phase", STORES, "CUDA emulation: .*mbarrier"
     ),
     "PRODUCER_AWAITS_THE_WRONG_PHASE": Fault(
-        "hopper_pipeline.cuh", "ring.phase ^ 1", "ring.phase", SUMS, "CUDA emulation: deadlock"
+        "pipeline.cuh", "ring.phase ^ 1", "ring.phase", SUMS, "CUDA emulation: deadlock"
     ),
     "SLOT_FREED_WHILE_A_PRODUCT_READS_IT": Fault(
-        "hopper_pipeline.cuh", "wait_for_products<1>()", "void()", STORES, WRONG_VALUES
+        "pipeline.cuh", "wait_for_products<1>()", "void()", STORES, WRONG_VALUES
     ),
     "ONE_CLASS_PAST_THE_EDGE": Fault(
-        "hopper_classes.cuh",
+        "stream_classes.cuh",
         "index < logits.slab.count",
         "index <= logits.slab.count",
         SOFTMAX_TERM,
         WRONG_VALUES,
     ),
     "ONE_ROW_PAST_THE_EDGE": Fault(
-        "hopper_pipeline.cuh",
+        "pipeline.cuh",
         "index < stream.held_count",
         "index <= stream.held_count",
         SUMS,
@@ -74,11 +75,11 @@ FAULTS = {
 }
 
 
-def plant_faults(folder):
-    folder.mkdir()
+def plant_faults(stage):
+    (stage / KERNELS).mkdir(parents=True)
     for name, fault in FAULTS.items():
-        copy = folder / fault.header
-        original = BUILD.parents[1] / "csrc" / folder.name / fault.header
+        copy = stage / KERNELS / fault.header
+        original = BUILD.parents[1] / "csrc" / KERNELS / fault.header
         source = (copy if copy.exists() else original).read_text()
         assert fault.right in source, f"{name} needs a new place"
         either = f'(std::getenv("{name}") ? {fault.wrong} : ({fault.right}))'
@@ -90,18 +91,18 @@ def faulty_stage(tmp_path_factory):
     """A copy of the package and its tests, whose library is linked with the faulty kernels."""
     stage = tmp_path_factory.mktemp("faulty") / "stage"
     shutil.copytree(STAGE, stage)
-    plant_faults(stage / "fc_softmax")
+    plant_faults(stage)
     listing = subprocess.check_output(
         ["ninja", "-t", "commands", "torch_ext"], cwd=BUILD, text=True
     )
-    compiler, linker = (line for line in listing.splitlines() if "hopper.cu.o" in line)
-    kernels = shlex.quote(str(stage / "hopper.cu.o"))
+    compiler, linker = (line for line in listing.splitlines() if "launch.cu.o" in line)
+    kernels = shlex.quote(str(stage / "launch.cu.o"))
     library = shlex.quote(str(stage / "torch_ext/_native/lib/libtorch_ext.so"))
     for command in (
         f"{compiler} -iquote {shlex.quote(str(stage))}",
         linker.replace("-o libtorch_ext.so", f"-o {library}"),
     ):
-        command = re.sub(r"\S+/hopper\.cu\.o", kernels, command)
+        command = re.sub(r"\S+/launch\.cu\.o", kernels, command)
         subprocess.run(command, shell=True, cwd=BUILD, check=True)
     return stage
 

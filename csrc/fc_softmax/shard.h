@@ -1,7 +1,7 @@
 // One rank's part of a call: its classes, and the rows prepared for the sweep over them.
 #pragma once
 
-#include "fc_softmax/ranks.h"
+#include "fc_softmax/ranks/ranks.h"
 #include "fc_softmax/sweep.h"
 
 namespace torch_ext::fc_softmax {

@@ -14,7 +14,7 @@ target_sources(torch_ext PRIVATE ${hopper_model})
 set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)
 set(emulation_flags -xc++ -O1 -g1 -fno-strict-aliasing -Wno-unknown-pragmas ${sanitizers}
   -include "${CMAKE_CURRENT_LIST_DIR}/cuda_language.h"
-  -iquote "${CMAKE_CURRENT_LIST_DIR}/hopper")  # its hopper_ptx.cuh hides the real one
+  -iquote "${CMAKE_CURRENT_LIST_DIR}/hopper")  # its sm90/ptx.cuh hides the real one
 set_source_files_properties(${cuda_sources} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "${emulation_flags}")
 target_link_options(torch_ext PRIVATE ${sanitizers})

@@ -1,0 +1,102 @@
+// The sums that become one side's gradient.
+#pragma once
+
+#include "fc_softmax/cpu/gemm/operands.h"
+
+namespace torch_ext::fc_softmax {
+inline namespace CPU_CAPABILITY {
+
+// One thread's sums for a piece of the long side, or a team's for all of the short side. Null if
+// unwanted.
+template <class A>
+struct Sums {
+  A* vectors;
+  double* bias;  // whose terms cancel all but a few digits
+  int64_t pitch;
+  int64_t origin = 0;
+
+  A* vector(int64_t index) const { return vectors + (index - origin) * pitch; }
+  double* bias_at(int64_t index) const { return bias + (index - origin); }
+};
+
+template <class A>
+void add_scaled(A* sums, const A* values, A factor, int64_t width) {
+  for (int64_t at = 0; at < width; at += kLanes<A>) {
+    at::vec::fmadd(Vec<A>::loadu(values + at), Vec<A>(factor), Vec<A>::loadu(sums + at))
+        .store(sums + at);
+  }
+}
+
+// Where a side's gradient goes. The matrix is dense, and has the row_ids of the side's own.
+template <class A>
+struct Gradient {
+  Matrix vectors;
+  A* bias;
+  A factor;
+
+  Sums<A> take_sums(int64_t count, int64_t pitch, Scratch& scratch) const {
+    return {scratch.take_if<A>(vectors.data != nullptr, count * pitch),
+            scratch.take_if<double>(bias != nullptr, count), pitch};
+  }
+
+  int64_t sums_bytes(int64_t count, int64_t pitch) const {
+    return (vectors.data != nullptr ? count * pitch * sizeof(A) : 0) +
+           (bias != nullptr ? count * sizeof(double) : 0);
+  }
+};
+
+// Forms the plan's teams, and gives each its sums for the short side's gradient.
+template <class Products, class A>
+c10::SmallVector<Sums<A>, 4> take_team_sums(Plan<Products>& plan, const Gradient<A>& gradient,
+                                            Scratch& scratch) {
+  const int64_t count = plan.short_side().held();
+  plan.form_teams(gradient.sums_bytes(count, plan.pitch));
+  c10::SmallVector<Sums<A>, 4> teams(ceil_div(plan.workers, plan.team_size));
+  for (Sums<A>& sums : teams) sums = gradient.take_sums(count, plan.pitch, scratch);
+  if (plan.team_size == 1) return teams;
+  for_vector_ranges(count, plan.pitch * std::ssize(teams), [&](Range range) {
+    for (const Sums<A>& sums : teams) {
+      if (sums.vectors != nullptr) std::fill(sums.vector(range.begin), sums.vector(range.end), 0);
+      if (sums.bias != nullptr) std::fill(sums.bias_at(range.begin), sums.bias_at(range.end), 0);
+    }
+  });
+  return teams;
+}
+
+// Adds up the parts, into the first, and writes the result.
+template <class Products, class A>
+void write_gradient(const Plan<Products>& plan, const Vectors<Products>& vectors,
+                    c10::ArrayRef<Sums<A>> parts, Range range, const Gradient<A>& out) {
+  for (int64_t index = range.begin; out.bias != nullptr && index < range.end; ++index) {
+    double sum = 0;
+    for (const Sums<A>& part : parts) sum += *part.bias_at(index);
+    out.bias[index] = sum;
+  }
+  if (out.vectors.data == nullptr) return;
+  const int64_t features = plan.features;
+  const int64_t width = plan.width;
+  const bool normalized = plan.sweep.formula.cosine_scale != 0;
+  const Vec<A> factor(out.factor);
+  const Sums<A> total = parts[0];
+  const Matrix matrix = out.vectors;
+  dispatch_stored<A>(matrix.dtype, [=, &vectors]<class T>(T /*type*/) __attribute__((flatten)) {
+    for (int64_t index = range.begin; index < range.end; ++index) {
+      A* sums = total.vector(index);
+      for (size_t part = 1; part < parts.size(); ++part) {
+        add_scaled(sums, parts[part].vector(index), A(1), width);
+      }
+      if (normalized && !is_clamped(*vectors.scale(index))) {  // which drops the radial part
+        const A* vector = vectors.plain(index);
+        const A scale = *vectors.scale(index);
+        add_scaled(sums, vector, -dot(vector, sums, width) * scale * scale, width);
+      }
+      T* to = matrix.row<T>(index);
+      for_each_vector<A>(features, [&](int64_t at, int64_t lanes) {
+        store_narrowed(Vec<A>::loadu(sums + at) * factor, to + at, lanes);
+      });
+    }
+  });
+}
+
+}  // namespace CPU_CAPABILITY
+}  // namespace torch_ext::fc_softmax

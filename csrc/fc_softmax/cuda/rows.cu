@@ -1,0 +1,79 @@
+// Runs the row kernels on a GPU: a warp or a thread per item.
+#include "core/cuda_helpers.h"
+#include "fc_softmax/cuda/target_kernels.h"
+
+namespace torch_ext {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct Warp {
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+  __device__ static bool is_first() { return lane() == 0; }
+
+  __device__ static void check_class_id(bool in_range) {
+    CUDA_KERNEL_ASSERT(in_range && "fc_softmax_loss: a target is not a class id");
+  }
+
+  // Computes a few values before it uses any, so that their loads overlap.
+  template <class Value, class Use>
+  __device__ __forceinline__ static void each(int64_t begin, int64_t end, const Value& value,
+                                              const Use& use) {
+    constexpr int kBatch = 4;
+#pragma unroll 1
+    for (int64_t first = begin + lane(); first < end; first += int64_t{kBatch} * kWarpSize) {
+      decltype(value(0)) values[kBatch];
+#pragma unroll
+      for (int64_t k = 0; k < kBatch; ++k) {
+        values[k] = value(first + k * kWarpSize < end ? first + k * kWarpSize : first);
+      }
+#pragma unroll
+      for (int64_t k = 0; k < kBatch; ++k) {
+        if (first + k * kWarpSize < end) use(first + k * kWarpSize, values[k]);
+      }
+    }
+  }
+
+  template <class Value>
+  __device__ static void fill(const fc_softmax::Matrix& row, int64_t begin, int64_t end,
+                              const Value& value) {
+    each(begin, end, value, [&](int64_t i, auto element) { row.store(0, i, element); });
+  }
+
+  template <class Term>
+  __device__ static auto sum(int64_t count, const Term& term) {
+    decltype(term(0)) total = 0;
+    each(0, count, term, [&](int64_t /*i*/, auto element) { total += element; });
+    return warp_sum(total);
+  }
+};
+
+template <class Kernel>
+constexpr int kItemsPerBlock = Kernel::kWide ? kThreads / kWarpSize : kThreads;
+
+template <class A, class Kernel>
+__global__ void __launch_bounds__(kThreads) row_kernel(Kernel kernel) {
+  constexpr int64_t kItems = kItemsPerBlock<Kernel>;
+  for (int64_t item = blockIdx.x * kItems + threadIdx.x / (kThreads / kItems); item < kernel.items;
+       item += gridDim.x * kItems) {
+    kernel.template run<A, Warp>(item);
+  }
+}
+
+template <class Kernel>
+void run_items(const Kernel& kernel, const CudaContext& context) {
+  start_kernel(kernel.is_double ? row_kernel<double, Kernel> : row_kernel<float, Kernel>,
+               grid_size(kernel.items, kItemsPerBlock<Kernel>, context), kThreads, context, kernel);
+}
+
+}  // namespace
+
+#define TE_DEFINE_ROW_KERNEL(Kernel)                                 \
+  template <>                                                        \
+  void cuda_kernel(const Kernel& args, const CudaContext& context) { \
+    run_items(args, context);                                        \
+  }
+TE_FOR_EACH_ROW_KERNEL(TE_DEFINE_ROW_KERNEL)
+TE_FOR_EACH_TARGET_KERNEL(TE_DEFINE_ROW_KERNEL)
+
+}  // namespace torch_ext

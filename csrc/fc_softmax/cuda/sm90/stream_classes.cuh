@@ -1,0 +1,208 @@
+// The kernels behind SweepClasses. Logits are in units of log 2 here.
+#pragma once
+
+#include "fc_softmax/cuda/sm90/pipeline.cuh"
+
+namespace torch_ext::fc_softmax::hopper {
+
+// A class's addend is its bias, which also masks the padding. Its extra is its own scale.
+template <class T>
+__global__ void pack_class_sides(TileLogits logits, char* sides) {
+  const int64_t index = int64_t{blockIdx.x} * kTile + threadIdx.x;
+  const auto value = [&](const void* array, float absent) {
+    return array != nullptr ? static_cast<const float*>(array)[index] : absent;
+  };
+  const bool inside = index < logits.slab.count;
+  write_side<T>(sides, index, inside ? value(logits.bias, 0) : kMasked<float>,
+                __float_as_int(inside ? value(logits.class_scale, 1) : 1));
+}
+
+// A running softmax over the thread's columns of its two rows.
+template <class T, class Consumer>
+struct RunningSoftmax {
+  // A row's reference follows its maximum only when that is this far above it, which is rare.
+  static constexpr float kSlack = 4;
+  // Moves float16 weights to the top of their range. Their classes have no scales of their own.
+  static constexpr float kLift = std::is_same_v<T, c10::Half> ? 15 - kSlack : 0;
+
+  TE_PTX RunningSoftmax(Consumer& consumer, const TileLogits& logits, const Item& item)
+      : consumer(consumer), logits(logits), unit(float(logits.scale) * kLog2E) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t row = Consumer::held_index(item, half);
+      const int64_t column = row < logits.rows ? logits.columns[row] - logits.slab.first : -1;
+      target[half] = column >= 0 && column < logits.slab.count ? column : -1;
+    }
+  }
+
+  TE_PTX void apply_class_scales() {
+    if (logits.class_scale == nullptr) return;
+    consumer.with_extras(
+        [&](float& entry, int /*half*/, int bits) { entry *= __int_as_float(bits); });
+  }
+
+  // Turns the tile's dot products into 2^(logit - reference + kLift). If that moves a reference,
+  // `moved` is set, and `decay` says what becomes of earlier terms.
+  TE_PTX void advance(int index) {
+    float (&tile)[kEntries] = consumer.tile;
+    apply_class_scales();
+    static_assert(kTile == 1 << 7);
+    if (__any_sync(kAllLanes, target[0] >> 7 == index || target[1] >> 7 == index)) {
+#pragma unroll
+      for (int at = 0; at < kEntries; ++at) {
+        const int place = target[at / 2 % 2] - index * kTile - 2 * Consumer::quad_lane();
+        if (place == at / 4 * 8 + at % 2) tile[at] = kMasked<float>;
+      }
+    }
+
+    float largest[4] = {tile[0], tile[1], tile[2], tile[3]};
+#pragma unroll
+    for (int at = 4; at < kEntries; ++at) largest[at % 4] = fmaxf(largest[at % 4], tile[at]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      max[half] = fmaxf(max[half], unit * fmaxf(largest[2 * half], largest[2 * half + 1]));
+    }
+    moved = __any_sync(kAllLanes, fmaxf(max[0] - reference[0], max[1] - reference[1]) > kSlack);
+    if (moved) move_references();
+
+    const float offset[] = {kLift - reference[0], kLift - reference[1]};
+    float added[4] = {};
+#pragma unroll
+    for (int at = 0; at < kEntries; ++at) {
+      tile[at] = power_of_two(fmaf(tile[at], unit, offset[at / 2 % 2]));
+      added[at % 4] += tile[at];
+    }
+    sum[0] += added[0] + added[1];
+    sum[1] += added[2] + added[3];
+  }
+
+  TE_PTX void move_references() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float updated = quad_max(max[half]);
+      decay[half] = power_of_two(reference[half] - updated);
+      reference[half] = updated;
+      sum[half] *= decay[half];
+    }
+  }
+
+  // Afterwards, `decay` makes earlier terms relative to the true maximum, without the lift.
+  TE_PTX void finish(float* partial_stats, const Item& item) {
+    move_references();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      decay[half] *= power_of_two(-kLift);
+      const int64_t row = Consumer::held_index(item, half);
+      const float total = quad_sum(sum[half]) * power_of_two(-kLift);
+      if (partial_stats != nullptr && row < logits.rows && Consumer::quad_lane() == 0) {
+        reinterpret_cast<float2*>(partial_stats)[item.split * logits.rows + row] = {
+            reference[half] / kLog2E, total};
+      }
+    }
+  }
+
+  Consumer& consumer;
+  const TileLogits& logits;
+  float unit;
+  int target[2];
+  float max[2] = {-1e30F, -1e30F};  // finite in either unit
+  float reference[2] = {-1e30F, -1e30F};
+  float sum[2] = {};
+  float decay[2] = {};
+  bool moved = false;
+};
+
+// Statistics and sums, for classes without scales of their own.
+template <class T, int kPanels>
+__global__ void __launch_bounds__(kThreads, 1)
+    sum_classes(const __grid_constant__ Stream stream, const __grid_constant__ SweepClasses args) {
+  using Worker = Consumer<T, SumRing<kPanels>>;
+  run_pipeline<T, SumRing<kPanels>>(stream, [&](auto& consumer, const Item& item) {
+    __builtin_assume(args.logits.class_scale == nullptr);
+    RunningSoftmax<T, Worker> softmax(consumer, args.logits, item);
+    float sums[Worker::kSums];
+    consumer.sweep_and_sum(
+        item, sums, [&](int index) { softmax.advance(index); },
+        [&] {
+          if (!softmax.moved) return;
+#pragma unroll
+          for (int at = 0; at < Worker::kSums; ++at) sums[at] *= softmax.decay[at / 2 % 2];
+        });
+    softmax.finish(args.partial_stats, item);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float factor = softmax.decay[half] * float(args.logits.scale);
+      const int64_t row = Worker::held_index(item, half);
+      float* out = args.partial_sums + (item.split * args.logits.rows + row) * stream.features +
+                   2 * Worker::quad_lane();
+#pragma unroll
+      for (int j = 0; j < Worker::kSums / 4; ++j) {
+        if (row >= args.logits.rows || 8 * j >= stream.features) continue;
+        *reinterpret_cast<float2*>(out + 8 * j) = {sums[4 * j + 2 * half] * factor,
+                                                   sums[4 * j + 2 * half + 1] * factor};
+      }
+    }
+  });
+}
+
+// Sends a warp's 16 rows of the tile to global memory, as two swizzled boxes.
+template <class Worker>
+TE_PTX void store_tile(const Worker& consumer, const CUtensorMap& out, const Item& item,
+                       int index) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int warp = __shfl_sync(kAllLanes, Worker::warp(), 0);  // now known to be uniform
+  const uint32_t staging = consumer.ring.base + consumer.ring.kStagingAt + warp * kStagingBytes;
+  wait_until_stores_are_read();
+  __syncwarp();
+#pragma unroll
+  for (int step = 0; step < kEntries / 8; ++step) {
+    uint32_t fragment[4];
+    consumer.pack(step, fragment);
+    const int piece = (2 * (step % 4) + lane / 16) ^ (lane % 8);
+    store_fragment(staging + step / 4 * (kStagingBytes / 2) + lane % 16 * 128 + piece * 16,
+                   fragment);
+  }
+  fence_for_copies();
+  __syncwarp();
+  if (!is_elected()) return;
+  const int row = item.block * kTile + warp * 16;
+  store_box(out, index * kTile, row, staging);
+  store_box(out, index * kTile + kPanelFeatures, row, staging + kStagingBytes / 2);
+}
+
+// Statistics, and the tile if there is one.
+template <class T, int kPanels>
+__global__ void __launch_bounds__(kThreads, 1)
+    store_classes(const __grid_constant__ Stream stream, const __grid_constant__ SweepClasses args,
+                  const __grid_constant__ CUtensorMap out) {
+  using Worker = Consumer<T, StoreRing<kPanels>>;
+  run_pipeline<T, StoreRing<kPanels>>(stream, [&](auto& consumer, const Item& item) {
+    RunningSoftmax<T, Worker> softmax(consumer, args.logits, item);
+    const bool stores = args.logits.tile.data != nullptr;
+    RowScale scales[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t row = Worker::held_index(item, half);
+      if (stores && row < args.logits.rows) scales[half] = args.row_scales[row];
+      scales[half] = {scales[half].reference * kLog2E + softmax.kLift,
+                      scales[half].factor * float(args.logits.scale)};
+    }
+    consumer.sweep(item, [&](int index) {
+      softmax.advance(index);
+      if (!stores) return;
+      softmax.apply_class_scales();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float factor =
+            scales[half].factor * power_of_two(softmax.reference[half] - scales[half].reference);
+#pragma unroll
+        for (int j = 0; j < kEntries / 2; ++j)
+          consumer.tile[j / 2 * 4 + 2 * half + j % 2] *= factor;
+      }
+      store_tile(consumer, out, item, index);
+    });
+    softmax.finish(args.partial_stats, item);
+  });
+}
+
+}  // namespace torch_ext::fc_softmax::hopper

@@ -1,0 +1,122 @@
+// The kernel behind SweepRows. Logits are in units of log 2 here.
+#pragma once
+
+#include "fc_softmax/cuda/sm90/pipeline.cuh"
+
+namespace torch_ext::fc_softmax::hopper {
+
+// A row's addend holds its maximum and the size of its softmax factor. Its extra is the place of
+// its target in the slab, and the factor's sign.
+constexpr int kNoTarget = std::numeric_limits<int>::max();
+constexpr int kSignBit = ~kNoTarget;
+
+template <class T>
+__global__ void pack_row_sides(SweepRows args) {
+  const int64_t row = int64_t{blockIdx.x} * kTile + threadIdx.x;
+  const TileLogits& logits = args.logits;
+  const RowGrad<float> grad = row < logits.rows ? args.row_grads[row] : RowGrad<float>{};
+  const int64_t column = row < logits.rows ? logits.columns[row] - logits.slab.first : -1;
+  const int target = column >= 0 && column < logits.slab.count ? column : kNoTarget;
+  // An infinite factor must not be clamped to a finite one.
+  const float size = isinf(grad.softmax) ? NAN : logf(fabsf(grad.softmax));
+  write_side<T>(args.sides, row, (size - grad.max) / float(logits.scale),
+                target | (grad.softmax < 0 ? kSignBit : 0));
+}
+
+template <class T>
+TE_PTX float2 unpack_pair(uint32_t pair) {
+  return {T(pair & 0xffff, T::from_bits()), T(pair >> 16, T::from_bits())};
+}
+
+// As finish_classes, on the registers, for normalised vectors.
+template <class T, class Worker>
+TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker::kSums], int half,
+                             int64_t index, float factor, const FinishClasses& finish) {
+  const auto held = [&](int j) { return unpack_pair<T>(consumer.held[j / 2][2 * (j % 2) + half]); };
+  const bool inside = index < finish.slab.count;
+  float radial = 0;
+  if (finish.inverse_norms != nullptr) {
+#pragma unroll
+    for (int j = 0; j < Worker::kSums / 4; ++j) {
+      radial += sums[4 * j + 2 * half] * held(j).x + sums[4 * j + 2 * half + 1] * held(j).y;
+    }
+    radial = quad_sum(radial);
+    const float inverse = inside ? static_cast<const float*>(finish.inverse_norms)[index] : 1;
+    if (is_clamped(inverse)) radial = 0;
+    factor *= inverse;
+  }
+  if (!inside) return;
+  if (finish.factor != nullptr) factor *= *static_cast<const float*>(finish.factor);
+  const Matrix& out = finish.out;
+  const int64_t row = finish.slab.first + index;
+  const int features = finish.features;
+  const auto each_pair = [&](const auto& store) {
+#pragma unroll
+    for (int j = 0; j < Worker::kSums / 4; ++j) {
+      const int feature = 8 * j + 2 * Worker::quad_lane();
+      if (feature >= features) continue;
+      store(feature, factor * (sums[4 * j + 2 * half] - radial * held(j).x),
+            factor * (sums[4 * j + 2 * half + 1] - radial * held(j).y));
+    }
+  };
+  if (out.dtype == ScalarType::Float) {
+    auto* pairs = reinterpret_cast<float2*>(out.row<float>(row));
+    each_pair([&](int feature, float low, float high) { pairs[feature / 2] = {low, high}; });
+  } else {
+    auto* pairs = reinterpret_cast<uint32_t*>(out.row<T>(row));
+    each_pair(
+        [&](int feature, float low, float high) { pairs[feature / 2] = pack_pair<T>(low, high); });
+  }
+}
+
+// For classes without scales of their own.
+template <class T, int kPanels>
+__global__ void __launch_bounds__(kThreads, 1)
+    sum_rows(const __grid_constant__ Stream stream, const __grid_constant__ SweepRows args) {
+  using Worker = Consumer<T, SumRing<kPanels>>;
+  run_pipeline<T, SumRing<kPanels>>(stream, [&](auto& consumer, const Item& item) {
+    const TileLogits& logits = args.logits;
+    const float unit = float(logits.scale) * kLog2E;
+    const int first = Worker::held_index(item, 0);  // the other class is 8 further on
+    float bias[2] = {};
+    if (logits.bias != nullptr) {
+      bias[0] = static_cast<const float*>(logits.bias)[first] * kLog2E;
+      bias[1] = static_cast<const float*>(logits.bias)[first + 8] * kLog2E;
+    }
+    float sums[Worker::kSums];
+    float totals[2] = {};
+    const auto weigh = [&](int /*index*/) {
+      float (&tile)[kEntries] = consumer.tile;
+      const int4 some =
+          load_shared(consumer.ring.side() + kExtrasAt + threadIdx.x % kWarpSize * 16);
+#pragma unroll
+      for (int at = 0; at < kEntries; ++at) {
+        tile[at] = power_of_two(fmaf(tile[at], unit, bias[at / 2 % 2]));
+      }
+      // Few tiles have a negative factor, or a target among the warp's 16 classes.
+      const auto matters = [&](int extra) { return (extra < 0) | (extra >> 4 == first >> 4); };
+      if (__any_sync(kAllLanes,
+                     matters(some.x) | matters(some.y) | matters(some.z) | matters(some.w))) {
+        consumer.with_extras([&](float& entry, int half, int extra) {
+          entry = (extra & kNoTarget) == first + 8 * half ? 0 : extra < 0 ? -entry : entry;
+        });
+      }
+      if (args.grad_bias == nullptr) return;
+#pragma unroll
+      for (int at = 0; at < kEntries; ++at) totals[at / 2 % 2] += tile[at];
+    };
+    consumer.sweep_and_sum(item, sums, weigh, [] {});
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int index = first + 8 * half;
+      const float total = quad_sum(totals[half]);
+      if (args.grad_bias != nullptr && index < logits.slab.count && Worker::quad_lane() == 0) {
+        args.grad_bias[index] = total;
+      }
+      if (args.finish.out.data == nullptr) continue;
+      store_class_grad<T>(consumer, sums, half, index, float(logits.scale), args.finish);
+    }
+  });
+}
+
+}  // namespace torch_ext::fc_softmax::hopper

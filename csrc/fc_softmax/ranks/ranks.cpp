@@ -1,0 +1,68 @@
+#include "fc_softmax/ranks/ranks.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/zeros.h>
+
+namespace torch_ext::fc_softmax {
+namespace {
+
+// So that one collective can carry several dtypes.
+at::Tensor as_bytes(const at::Tensor& tensor) {
+  return tensor.contiguous().as_strided({tensor.numel()}, {1}).view(at::kByte);
+}
+
+void verify_replicas(const Group& group, std::string_view op, const Batch& batch) {
+  const at::Tensor own = at::cat({as_bytes(batch.targets), as_bytes(batch.input)});
+  const at::Tensor all = group.all_gather(own).view({group.size(), own.numel()});
+  TORCH_CHECK(all.eq(own).all().item<bool>(), op,
+              ": with replicated_input=True, or a DTensor weight, every rank must pass the same "
+              "plain input and target, but they differ");
+}
+
+}  // namespace
+
+at::Tensor pad_rows(const at::Tensor& tensor, int64_t rows, const c10::Scalar& filler) {
+  if (tensor.size(0) == rows) return tensor;
+  std::vector<int64_t> padding(2 * tensor.dim());
+  padding.back() = rows - tensor.size(0);
+  return at::constant_pad_nd(tensor, padding, filler);
+}
+
+Batch share_rows(const Group& group, const Declaration& declaration, const Batch& own) {
+  const int64_t rank_rows = declaration.rows;
+  const Options& options = declaration.options;
+  if (group.size() == 1) return own;
+  // Otherwise the public op has done this, to learn rank_rows.
+  if (options.static_rows) agree(group, declaration);
+  if (options.replicated_input) {
+    if (options.verify_replicas) verify_replicas(group, declaration.op, own);
+    return own;
+  }
+  // Under autocast the ranks' inputs may differ in dtype; the weight's is common to all.
+  const ScalarType dtype = declaration.weight.scalar_type();
+  const int64_t features = own.input.size(1);
+  const int64_t rows = group.size() * rank_rows;
+  if (rows == 0) return {own.input.to(dtype, false, /*copy=*/true), own.targets.clone()};
+  const at::Tensor targets = as_bytes(pad_rows(own.targets, rank_rows, options.ignore_index));
+  const at::Tensor input = as_bytes(pad_rows(own.input.to(dtype), rank_rows, 0));
+  const at::Tensor all = group.all_gather(at::cat({targets, input})).view({group.size(), -1});
+  return {as_bytes(all.slice(1, targets.numel())).view(dtype).view({rows, features}),
+          as_bytes(all.slice(1, 0, targets.numel())).view(at::kLong)};
+}
+
+void share_overflow(const Group& group, at::TensorList checked, at::TensorList grads,
+                    const at::TensorOptions& options) {
+  at::Tensor zero_or_nan = at::zeros({1}, options);
+  for (const at::Tensor& values : checked) {
+    if (!values.defined() || values.numel() == 0) continue;
+    const auto [least, most] = values.aminmax();
+    zero_or_nan.add_(least.mul_(0)).add_(most.mul_(0));
+  }
+  zero_or_nan = group.all_reduce(zero_or_nan, Reduction::Sum);
+  for (const at::Tensor& grad : grads) {
+    if (grad.defined() && grad.numel() > 0) grad.as_strided({1}, {1}).add_(zero_or_nan);
+  }
+}
+
+}  // namespace torch_ext::fc_softmax

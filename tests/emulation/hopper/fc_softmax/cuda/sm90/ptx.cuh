@@ -1,0 +1,156 @@
+// Stands in for csrc/fc_softmax/cuda/sm90/ptx.cuh, and for the CUDA runtime as launch.cu uses it.
+#pragma once
+
+#include <cstring>
+#include <limits>
+#include <string_view>
+
+#include "block.h"
+#include "core/dtype.h"
+#include "fc_softmax/cuda/sm90/descriptor.cuh"
+#include "tma.h"
+#include "wgmma.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the names are nvcc's.
+#define __CUDA_ARCH_FEAT_SM90_ALL
+#define __CUDA_ARCH_LIST__ 900
+// NOLINTEND(bugprone-reserved-identifier)
+#define CUDART_VERSION 13000
+
+namespace torch_ext::fc_softmax::hopper {
+
+constexpr int cudaEnableDefault = 0;
+
+inline void check_cuda(bool succeeded) {
+  emulation::require(succeeded, "a function of the driver is not modelled");
+}
+
+inline bool cudaGetDriverEntryPointByVersion(std::string_view name, void** function,
+                                             int /*version*/, int /*flags*/) {
+  *function = reinterpret_cast<void*>(&cuTensorMapEncodeTiled);
+  return name == "cuTensorMapEncodeTiled";
+}
+
+template <class Kernel, class... Args>
+void start_with_shared_memory(Kernel kernel, dim3 grid, dim3 block, int bytes,
+                              const CudaContext& /*context*/, const Args&... args) {
+  emulation::run_grid_with_shared_memory(grid, block, bytes, [&] {
+    kernel(args...);
+    emulation::require(!emulation::tma::has_stores() && !emulation::wgmma::has_products(),
+                       "a thread ends while its stores or products are in flight");
+  });
+}
+
+inline size_t dynamic_shared_address() {
+  return emulation::kSharedBegin;
+}
+
+template <int kRegisters>
+void shrink_registers() {}
+
+template <int kRegisters>
+void grow_registers() {}
+
+template <int kCount>
+void sync_named_barrier(int id) {
+  emulation::arrive_at_named_barrier(id, kCount, /*waits=*/true);
+}
+
+template <int kCount>
+void arrive_at_named_barrier(int id) {
+  emulation::arrive_at_named_barrier(id, kCount, /*waits=*/false);
+}
+
+inline void init_barrier(uint32_t barrier, int arrivals) {
+  emulation::init_mbarrier(barrier, arrivals);
+}
+
+inline void arrive(uint32_t barrier) {
+  emulation::arrive_at_mbarrier(barrier, 0);
+}
+
+inline void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+  emulation::arrive_at_mbarrier(barrier, bytes);
+}
+
+inline void wait_for_phase(uint32_t barrier, uint32_t parity) {
+  emulation::wait_for_mbarrier(barrier, parity);
+}
+
+inline void fence_for_copies() {
+  emulation::tma::fence();
+}
+
+using emulation::tma::load_box;
+using emulation::tma::load_bytes;
+using emulation::tma::store_box;
+
+inline void prefetch_bytes(const void* from, uint32_t bytes) {
+  emulation::tma::check_range(from, bytes);
+}
+
+inline void wait_until_stores_are_read() {
+  emulation::tma::finish_stores();
+}
+
+// Lanes 8 m to 8 m + 7 give the rows of matrix m, and a row's values come from four lanes.
+inline void store_fragment(uint32_t to, const uint32_t (&values)[4]) {
+  using namespace emulation;
+  const WarpValues rows = exchange_in_warp(~0U, to);
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    std::byte* row = shared_at(rows.values[8 * matrix + lane() / 4], kChunk, kChunk);
+    std::memcpy(row + lane() % 4 * sizeof(uint32_t), &values[matrix], sizeof(uint32_t));
+  }
+  tma::note_shared_write();
+}
+
+inline int4 load_shared(uint32_t from) {
+  int4 value;
+  std::memcpy(&value, emulation::shared_at(from, sizeof(value), sizeof(value)), sizeof(value));
+  return value;
+}
+
+inline float power_of_two(float x) {
+  const float power = std::exp2(x);
+  return power < std::numeric_limits<float>::min() ? 0 : power;
+}
+
+template <class T>
+uint32_t pack_pair(float low, float high) {
+  return T(low).x | uint32_t{T(high).x} << 16;
+}
+
+inline void begin_products() {
+  emulation::wgmma::fence();
+}
+
+inline void commit_products() {
+  emulation::wgmma::commit();
+}
+
+template <int kStillRunning>
+void wait_for_products() {
+  emulation::wgmma::wait(kStillRunning);
+}
+
+template <int kCount>
+void pin(float (& /*values*/)[kCount]) {}
+
+inline bool is_elected() {
+  __syncwarp();
+  return emulation::lane() == 0;
+}
+
+template <class T, bool kByRows, int kCount>
+void multiply(float (&d)[kCount], const uint32_t (&a)[4], Descriptor where, bool accumulate) {
+  static_assert(2 * kCount <= emulation::wgmma::kMaxColumns);
+  emulation::wgmma::start({.d = d,
+                           .a = a,
+                           .b = where.low | uint64_t{where.high} << 32,
+                           .columns = 2 * kCount,
+                           .bfloat16 = std::is_same_v<T, c10::BFloat16>,
+                           .transposed = kByRows,
+                           .accumulate = accumulate});
+}
+
+}  // namespace torch_ext::fc_softmax::hopper
