@@ -53,10 +53,10 @@ FAULTS = {
         "pipeline.cuh", "phase ^= 1", "phase", STORES, "CUDA emulation: .*mbarrier"
     ),
     "PRODUCER_AWAITS_THE_WRONG_PHASE": Fault(
-        "pipeline.cuh", "ring.phase ^ 1", "ring.phase", SUMS, "CUDA emulation: deadlock"
+        "pipeline.cuh", "pipeline.phase ^ 1", "pipeline.phase", SUMS, "CUDA emulation: deadlock"
     ),
-    "SLOT_FREED_WHILE_A_PRODUCT_READS_IT": Fault(
-        "pipeline.cuh", "wait_for_products<1>()", "void()", STORES, WRONG_VALUES
+    "STAGE_RELEASED_WHILE_WGMMA_READS_IT": Fault(
+        "pipeline.cuh", "wgmma_wait<1>()", "void()", STORES, WRONG_VALUES
     ),
     "ONE_CLASS_PAST_THE_EDGE": Fault(
         "stream_classes.cuh",

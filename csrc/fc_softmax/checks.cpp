@@ -69,14 +69,14 @@ ScalarType check_layer(const char* op, const at::Tensor& input, const at::Tensor
 
   const c10::DeviceType device = input.device().type();
   const bool autocast = !input.is_meta() && at::autocast::is_autocast_enabled(device);
-  const auto product_dtype = [&](const char* name, const at::Tensor& tensor) {
+  const auto gemm_dtype = [&](const char* name, const at::Tensor& tensor) {
     check_floating(op, name, tensor, input);
     const bool casts = autocast && tensor.scalar_type() != at::kDouble;
     return casts ? at::autocast::get_autocast_dtype(device) : tensor.scalar_type();
   };
-  const ScalarType dtype = product_dtype("input", input);
+  const ScalarType dtype = gemm_dtype("input", input);
   const auto check_same = [&](const char* name, const at::Tensor& tensor) {
-    TORCH_CHECK_TYPE(product_dtype(name, tensor) == dtype, op, ": expected ", name,
+    TORCH_CHECK_TYPE(gemm_dtype(name, tensor) == dtype, op, ": expected ", name,
                      " to have input's dtype, ", input.scalar_type(), ", but got ",
                      tensor.scalar_type());
   };

@@ -10,7 +10,7 @@ namespace torch_ext::fc_softmax {
 // Checks the options' values and converts them.
 Options parse_options(const char* op, const FCSoftmaxOptions& given, bool has_bias);
 
-// Returns the dtype in which the products run.
+// Returns the dtype in which the GEMMs run.
 ScalarType check_layer(const char* op, const at::Tensor& input, const at::Tensor& weight,
                        const MaybeTensor& bias);
 

@@ -3,8 +3,6 @@
 
 #include <torch/library.h>
 
-#include <numeric>
-
 #include "core/allocate.h"
 #include "core/launch.h"
 #include "fc_softmax/internal_op.h"
@@ -32,23 +30,6 @@ void count_classes(const Shard& shard) {
   if (shard.inputs.class_weight.defined()) {
     entry[offsetof(RowStats<float>, weight_sum) / sizeof(float)] = shard.inputs.class_weight.sum();
   }
-}
-
-// The sum of `values`, over `divisor` if there is one. ATen's calls would take half of a small
-// loss.
-at::Tensor total(const at::Tensor& values, const at::Tensor& divisor = {}) {
-  if (runs_cuda_kernels(values.device())) {
-    return divisor.defined() ? values.sum().div_(divisor) : values.sum();
-  }
-  at::Tensor result = allocate({}, values.options());
-  const auto add_up = [&]<class A>(A* out) {
-    const A* first = values.const_data_ptr<A>();
-    const double sum = std::reduce(first, first + values.numel(), 0.0, std::plus<double>());
-    *out = divisor.defined() ? sum / *divisor.const_data_ptr<A>() : sum;
-  };
-  values.scalar_type() == at::kDouble ? add_up(result.data_ptr<double>())
-                                      : add_up(result.data_ptr<float>());
-  return result;
 }
 
 std::vector<at::Tensor> loss_forward_meta(const at::Tensor& input, const at::Tensor& weight,
@@ -183,11 +164,10 @@ std::vector<at::Tensor> loss_forward(const at::Tensor& input, const at::Tensor& 
     return gathers ? values.narrow(0, group.rank() * declaration.rows, input.size(0)).clone()
                    : values;
   };
-  const at::Tensor weight_sum = total(row_weights);
-  const bool mean = options.reduction == LossReduction::Mean;
-  return {options.reduction == LossReduction::None
-              ? own_rows(losses)
-              : total(losses, mean ? weight_sum : at::Tensor()),
+  const at::Tensor weight_sum = row_weights.sum();
+  at::Tensor loss = options.reduction == LossReduction::None ? own_rows(losses) : losses.sum();
+  if (options.reduction == LossReduction::Mean) loss.div_(weight_sum);
+  return {loss,
           own_rows(correct),
           gathers ? batch.input : allocate({0, weight.size(1)}, weight.options()),
           gathers ? batch.targets : allocate({0}, target.options()),

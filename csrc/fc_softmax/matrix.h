@@ -5,7 +5,7 @@
 
 namespace torch_ext::fc_softmax {
 
-// Rows of the operand are padded to a multiple of this, which keeps a GPU's products aligned.
+// A GPU's GEMMs read vectors that are padded to a multiple of this, which keeps them aligned.
 constexpr int64_t kFeatureStep = 8;
 
 // A matrix of any floating dtype and strides. Null data means that it is absent.

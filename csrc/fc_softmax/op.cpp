@@ -47,9 +47,9 @@ Call accept(const char* op, const at::Tensor& input, const at::Tensor& weight,
   };
   Call call;
   try {
-    const ScalarType product_dtype = check_layer(op, input, weight, bias);
+    const ScalarType gemm_dtype = check_layer(op, input, weight, bias);
     options = parse_options(op, given, bias.has_value());
-    options.product_dtype = product_dtype;
+    options.gemm_dtype = gemm_dtype;
     place();
     const int64_t classes = classes_of(group.rank(), group.size(), options.total_classes).size();
     TORCH_CHECK(weight.sym_size(0) == classes,

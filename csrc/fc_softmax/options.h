@@ -21,7 +21,7 @@ struct Options {
   int64_t ignore_index = -100;
   int64_t total_classes = 0;
   int64_t best_count = 0;  // topk's k
-  ScalarType product_dtype = ScalarType::Float;
+  ScalarType gemm_dtype = ScalarType::Float;
   bool replicated_input = false;
   bool verify_replicas = false;
   bool static_rows = false;  // max_rows is set, so nothing may wait for the device
@@ -30,7 +30,7 @@ struct Options {
   bool bias_grad = false;
 
   ScalarType accumulator_dtype() const {
-    return product_dtype == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
+    return gemm_dtype == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
   }
 
   bool any_grad() const { return input_grad || weight_grad || bias_grad; }
@@ -71,8 +71,8 @@ struct Options {
 
   static constexpr auto integer_fields = [](auto& self) {
     return std::tie(self.reduction, self.ignore_index, self.total_classes, self.best_count,
-                    self.product_dtype, self.replicated_input, self.verify_replicas,
-                    self.static_rows, self.input_grad, self.weight_grad, self.bias_grad);
+                    self.gemm_dtype, self.replicated_input, self.verify_replicas, self.static_rows,
+                    self.input_grad, self.weight_grad, self.bias_grad);
   };
 };
 

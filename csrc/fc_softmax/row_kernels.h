@@ -1,5 +1,6 @@
 // The steps on a few numbers per row, written once for both devices. Each kernel runs `items`
-// independent items. On a GPU, one with kWide gets a warp for each, and any other a thread.
+// independent items, in parallel. On a GPU an item gets a thread, or with kWarpPerItem a warp,
+// whose loops `Warp` provides (cuda/rows.cu).
 #pragma once
 
 #include "fc_softmax/math.h"
@@ -67,7 +68,7 @@ struct StatsByRank {
 
 // Merges the ranks' statistics into each row's loss and gradient.
 struct CombineRanks : RowKernel {
-  static constexpr bool kWide = false;
+  static constexpr bool kWarpPerItem = false;
   StatsByRank stats;
   const int64_t* targets;
   const int64_t* columns;
@@ -78,7 +79,7 @@ struct CombineRanks : RowKernel {
   bool* correct;
   void* grads;
 
-  template <class A, class Lanes>
+  template <class A, class Warp>
   TE_ROW_FUNCTION void run(int64_t row) const {
     const RowStats<A> merged = stats.merged<A>(row);
     A class_count = 0;
@@ -103,7 +104,7 @@ struct CombineRanks : RowKernel {
 
 // Multiplies each row's gradient by the one that came in.
 struct ScaleRowGrads : RowKernel {
-  static constexpr bool kWide = false;
+  static constexpr bool kWarpPerItem = false;
   const void* unit_grads;
   const int64_t* columns;
   const void* incoming;
@@ -111,7 +112,7 @@ struct ScaleRowGrads : RowKernel {
   const void* divisor;  // of a mean, or null
   void* grads;
 
-  template <class A, class Lanes>
+  template <class A, class Warp>
   TE_ROW_FUNCTION void run(int64_t row) const {
     A factor = static_cast<const A*>(incoming)[row * incoming_stride];
     if (divisor != nullptr) factor /= *static_cast<const A*>(divisor);
@@ -124,14 +125,14 @@ struct ScaleRowGrads : RowKernel {
 
 // Turns each row's best logits into log-probabilities, in place.
 struct ToLogProbs : RowKernel {
-  static constexpr bool kWide = false;
+  static constexpr bool kWarpPerItem = false;
   static constexpr int64_t kSpan = 32;  // logits per item
   StatsByRank stats;
   int64_t first_row;  // among those of `stats`
   int64_t count;
   void* logits;
 
-  template <class A, class Lanes>
+  template <class A, class Warp>
   TE_ROW_FUNCTION void run(int64_t item) const {
     const int64_t spans = ceil_div(count, kSpan);
     const int64_t row = item / spans;

@@ -23,7 +23,7 @@ bool sample_size_varies(const at::Tensor& sample, int64_t classes, const Options
 }  // namespace
 
 const Sweep& Sweep::on(c10::Device device) {
-  return runs_cuda_kernels(device) ? slab_sweep() : tile_sweep();
+  return runs_cuda_kernels(device) ? cuda_sweep() : cpu_sweep();
 }
 
 c10::SymInt sample_capacity(const c10::SymInt& rows, int64_t classes, const Options& options) {

@@ -1,5 +1,6 @@
-// The sweep over one rank's classes: all the work on vectors, and all that a device has to supply.
-// Its products leave each row's target out, and deal with that in the accumulator's precision.
+// A sweep is one pass of all rows over one rank's classes. It is all the work on vectors, and all
+// that a device has to supply. Each row's target is left out of the GEMMs' results, and dealt with
+// apart, in the accumulator's precision.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,9 +15,8 @@ inline void* data_or_null(const at::Tensor& tensor) {
   return tensor.defined() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr;
 }
 
-// Tensor::to() costs a tenth of a small loss even where it does nothing.
 inline at::Tensor dense_as(const at::Tensor& tensor, ScalarType dtype) {
-  return (tensor.scalar_type() == dtype ? tensor : tensor.to(dtype)).contiguous();
+  return tensor.to(dtype).contiguous();
 }
 
 inline Matrix matrix_of(const at::Tensor& tensor, const at::Tensor& row_ids = {}) {
@@ -25,13 +25,14 @@ inline Matrix matrix_of(const at::Tensor& tensor, const at::Tensor& row_ids = {}
           static_cast<const int64_t*>(data_or_null(row_ids))};
 }
 
-// Vectors are contiguous, in the accumulator's dtype, and may be undefined.
+// The one-dimensional tensors are contiguous. `bias` and `class_weight` have the accumulator's
+// dtype, and may be undefined.
 struct SweepInputs {
   Phase phase;
   Options options;
-  at::Tensor input;    // [rows, features]
-  at::Tensor operand;  // on a GPU, the rows as the products read them: [rows, padded features]
-  at::Tensor columns;  // [rows]
+  at::Tensor input;       // [rows, features]
+  at::Tensor gemm_input;  // on a GPU, the rows as the GEMMs read them: [rows, padded features]
+  at::Tensor columns;     // [rows]: each target's place among classes(), kElsewhere or kIgnored
   at::Tensor weight;
   at::Tensor sample;        // the weight's rows that take part, sorted; undefined for all
   at::Tensor bias;          // [classes()]
@@ -44,7 +45,7 @@ struct SweepInputs {
   at::TensorOptions accumulator() const {
     return weight.options().dtype(options.accumulator_dtype());
   }
-  RowKernel items(int64_t count) const { return {count, options.product_dtype == at::kDouble}; }
+  RowKernel items(int64_t count) const { return {count, options.gemm_dtype == at::kDouble}; }
 };
 
 // Undefined ones are not wanted.
@@ -74,11 +75,12 @@ class Sweep {
   virtual void prepare(SweepInputs& inputs, const TargetColumns& targets,
                        const at::Tensor& stats) const = 0;
 
-  // For the following there are rows and classes. These two complete `stats`.
+  // The following are called only if there are rows and classes. These two complete `stats`.
   virtual void forward(const SweepInputs& inputs, const at::Tensor& stats) const = 0;
   virtual BestLogits best(const SweepInputs& inputs, const at::Tensor& stats,
                           int64_t count) const = 0;
 
+  // `row_grads` has a RowGrad per row.
   virtual void backward(const SweepInputs& inputs, const at::Tensor& row_grads,
                         const LayerGrads& grads) const = 0;
 
@@ -86,7 +88,7 @@ class Sweep {
   ~Sweep() = default;
 };
 
-const Sweep& tile_sweep();  // CPU
-const Sweep& slab_sweep();  // CUDA
+const Sweep& cpu_sweep();
+const Sweep& cuda_sweep();
 
 }  // namespace torch_ext::fc_softmax

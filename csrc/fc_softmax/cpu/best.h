@@ -1,11 +1,10 @@
-// Each row's largest logits, for topk.
+// Each row's largest logits, for topk. A worker has a list of candidates per row.
 #pragma once
 
 #include <array>
 #include <bit>
 #include <numeric>
 
-#include "cpu/simd.h"
 #include "fc_softmax/cpu/kernels.h"
 #include "fc_softmax/cpu/memory.h"
 #include "fc_softmax/cpu/vec.h"
@@ -13,7 +12,7 @@
 namespace torch_ext::fc_softmax {
 inline namespace CPU_CAPABILITY {
 
-// Logits and their columns. Both arrays have room for whole vectors past the end.
+// Logits and their columns. Both arrays have room for whole registers past the end.
 template <class A>
 struct Candidates {
   A* logits;
@@ -69,10 +68,10 @@ class BestLists {
 
   bool wants(int64_t row, A logit) const { return !(logit <= rows_[row].threshold); }
 
-  // A tile's logits, padded to whole vectors.
+  // A tile's logits, padded to whole registers.
   void offer(int64_t row, const A* logits, int64_t count, int64_t first_column) {
     static constexpr auto kColumns = [] {
-      std::array<int64_t, kTileClasses> columns{};
+      std::array<int64_t, kMaxClassBlock> columns{};
       std::iota(columns.begin(), columns.end(), 0);
       return columns;
     }();
@@ -127,33 +126,24 @@ class BestLists {
     rows_[row] = {list.size, threshold};
   }
 
-  // For each of kLanes logits, how many of the list's are above it. This takes no branch, which
-  // makes up for the quadratic work of a sort by it.
+  // For each of kLanes logits, how many of the list's are above it. It has no branch to mispredict,
+  // so on short lists it ranks them more quickly than a sort does.
   template <bool kOrEqual>
   static auto count_above(const Candidates<A>& list, const A* logits) {
-    using Lanes = cpu::Vector<A>;
-    using Counts = decltype(Lanes{} > Lanes{});
-    std::array<at::vec::int_same_size_t<A>, kLanes<A>> result;
-    for (size_t lane = 0; lane < result.size(); lane += sizeof(Lanes) / sizeof(A)) {
-      Lanes own;
-      std::memcpy(&own, logits + lane, sizeof(own));
-      const auto count = [&](Counts counts, A other) {
-        return (kOrEqual ? other >= own : other > own) ? counts + 1 : counts;
-      };
-      Counts even = list.size % 2 != 0 ? count(Counts{}, list.logits[list.size - 1]) : Counts{};
-      Counts odd{};
-      for (int64_t at = 0; at + 1 < list.size; at += 2) {
-        even = count(even, list.logits[at]);
-        odd = count(odd, list.logits[at + 1]);
-      }
-      even += odd;
-      std::memcpy(&result[lane], &even, sizeof(even));
+    using Count = at::vec::int_same_size_t<A>;
+    const V own = V::loadu(logits);
+    Vec<Count> counts(0);
+    for (int64_t at = 0; at < list.size; ++at) {
+      const V other(list.logits[at]);
+      counts = counts - at::vec::cast<Count>(kOrEqual ? other >= own : other > own);  // true is -1
     }
+    std::array<Count, kLanes<A>> result;
+    counts.store(result.data());
     return result;
   }
 
-  // Cuts at the best of a few samples that leaves enough, or failing that at the exact place.
-  // Returns the logit there.
+  // Drops the logits below a cut that leaves at least `wanted`, and returns the cut. That is the
+  // highest of a few sampled logits that will do, or, if it would leave too many, the exact one.
   A prune(Candidates<A>& list) {
     const int64_t size = list.size;
     A samples[kLanes<A>];
@@ -198,7 +188,8 @@ class BestLists {
                 [&](int64_t a, int64_t b) { return list.logits[a] > list.logits[b]; });
       return;
     }
-    // A logit follows its betters, and those of its equals that came before.
+    // A logit's place is the number of better ones, plus that of equal ones that were placed
+    // before.
     for (int64_t at = 0; at < list.size; at += Vec<int64_t>::size())
       Vec<int64_t>(0).store(equals_ + at);
     for (int64_t first = 0; first < list.size; first += kLanes<A>) {

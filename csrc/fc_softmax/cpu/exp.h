@@ -1,5 +1,5 @@
-// Vector exp and tanh for the tile passes. at::vec's fast exp turns NaN into a number, and its
-// exact ones cost as much as the products do at 128 features.
+// exp and tanh for the passes over a tile. at::vec's fast exp turns NaN into a number, and its
+// exact ones cost as much as the GEMMs do at 128 features.
 #pragma once
 
 #ifdef __x86_64__
@@ -66,14 +66,14 @@ inline Vec<double> tanh_of(Vec<double> x) {
   return x.tanh();
 }
 
-// softcap_slope(), for a vector.
+// softcap_slope(), for a register.
 template <class A>
 TE_HOST_DEVICE Vec<A> slope_of(Vec<A> capped_logit, A softcap) {
   const Vec<A> ratio = capped_logit * Vec<A>(1 / softcap);
   return Vec<A>(1) - ratio * ratio;
 }
 
-// The probabilities of a trained model reach down into the denormals, which slow a product many
+// The probabilities of a trained model reach down into the denormals, which slow a GEMM many
 // times over. This flushes them on one thread, for one scope.
 class FlushDenormals {
 #ifdef __x86_64__

@@ -1,21 +1,23 @@
-// The sums that become one side's gradient.
+// The sums that become the gradient of the rows or of the classes.
 #pragma once
 
-#include "fc_softmax/cpu/gemm/operands.h"
+#include <c10/util/ArrayRef.h>
+
+#include "fc_softmax/cpu/vectors.h"
 
 namespace torch_ext::fc_softmax {
 inline namespace CPU_CAPABILITY {
 
-// One thread's sums for a piece of the long side, or a team's for all of the short side. Null if
-// unwanted.
+// One worker's sums for a block of the outer axis, or a team's for all of the inner axis. Those
+// that are not wanted are null.
 template <class A>
 struct Sums {
   A* vectors;
-  double* bias;  // whose terms cancel all but a few digits
-  int64_t pitch;
+  double* bias;  // in double, as its terms cancel all but a few digits
+  int64_t stride;
   int64_t origin = 0;
 
-  A* vector(int64_t index) const { return vectors + (index - origin) * pitch; }
+  A* vector(int64_t index) const { return vectors + (index - origin) * stride; }
   double* bias_at(int64_t index) const { return bias + (index - origin); }
 };
 
@@ -27,34 +29,34 @@ void add_scaled(A* sums, const A* values, A factor, int64_t width) {
   }
 }
 
-// Where a side's gradient goes. The matrix is dense, and has the row_ids of the side's own.
+// Where an axis's gradient goes. The matrix is dense, and has the same row_ids as the axis's own.
 template <class A>
 struct Gradient {
   Matrix vectors;
   A* bias;
   A factor;
 
-  Sums<A> take_sums(int64_t count, int64_t pitch, Scratch& scratch) const {
-    return {scratch.take_if<A>(vectors.data != nullptr, count * pitch),
-            scratch.take_if<double>(bias != nullptr, count), pitch};
+  Sums<A> take_sums(int64_t count, int64_t stride, Scratch& scratch) const {
+    return {scratch.take_if<A>(vectors.data != nullptr, count * stride),
+            scratch.take_if<double>(bias != nullptr, count), stride};
   }
 
-  int64_t sums_bytes(int64_t count, int64_t pitch) const {
-    return (vectors.data != nullptr ? count * pitch * sizeof(A) : 0) +
+  int64_t sums_bytes(int64_t count, int64_t stride) const {
+    return (vectors.data != nullptr ? count * stride * sizeof(A) : 0) +
            (bias != nullptr ? count * sizeof(double) : 0);
   }
 };
 
-// Forms the plan's teams, and gives each its sums for the short side's gradient.
-template <class Products, class A>
-c10::SmallVector<Sums<A>, 4> take_team_sums(Plan<Products>& plan, const Gradient<A>& gradient,
+// Forms the plan's teams, and gives each its sums for the inner axis's gradient.
+template <class Gemm, class A>
+c10::SmallVector<Sums<A>, 4> take_team_sums(Plan<Gemm>& plan, const Gradient<A>& gradient,
                                             Scratch& scratch) {
-  const int64_t count = plan.short_side().held();
-  plan.form_teams(gradient.sums_bytes(count, plan.pitch));
+  const int64_t count = plan.inner().held();
+  plan.form_teams(gradient.sums_bytes(count, plan.stride));
   c10::SmallVector<Sums<A>, 4> teams(ceil_div(plan.workers, plan.team_size));
-  for (Sums<A>& sums : teams) sums = gradient.take_sums(count, plan.pitch, scratch);
+  for (Sums<A>& sums : teams) sums = gradient.take_sums(count, plan.stride, scratch);
   if (plan.team_size == 1) return teams;
-  for_vector_ranges(count, plan.pitch * std::ssize(teams), [&](Range range) {
+  for_vector_ranges(count, plan.stride * std::ssize(teams), [&](Range range) {
     for (const Sums<A>& sums : teams) {
       if (sums.vectors != nullptr) std::fill(sums.vector(range.begin), sums.vector(range.end), 0);
       if (sums.bias != nullptr) std::fill(sums.bias_at(range.begin), sums.bias_at(range.end), 0);
@@ -64,18 +66,18 @@ c10::SmallVector<Sums<A>, 4> take_team_sums(Plan<Products>& plan, const Gradient
 }
 
 // Adds up the parts, into the first, and writes the result.
-template <class Products, class A>
-void write_gradient(const Plan<Products>& plan, const Vectors<Products>& vectors,
-                    c10::ArrayRef<Sums<A>> parts, Range range, const Gradient<A>& out) {
+template <class Gemm, class A>
+void write_gradient(const Plan<Gemm>& plan, const Vectors<A>& vectors, c10::ArrayRef<Sums<A>> parts,
+                    Range range, const Gradient<A>& out) {
   for (int64_t index = range.begin; out.bias != nullptr && index < range.end; ++index) {
     double sum = 0;
     for (const Sums<A>& part : parts) sum += *part.bias_at(index);
     out.bias[index] = sum;
   }
   if (out.vectors.data == nullptr) return;
-  const int64_t features = plan.features;
+  const int64_t features = plan.problem.features;
   const int64_t width = plan.width;
-  const bool normalized = plan.sweep.formula.cosine_scale != 0;
+  const bool normalized = plan.problem.formula.cosine_scale != 0;
   const Vec<A> factor(out.factor);
   const Sums<A> total = parts[0];
   const Matrix matrix = out.vectors;
@@ -85,13 +87,13 @@ void write_gradient(const Plan<Products>& plan, const Vectors<Products>& vectors
       for (size_t part = 1; part < parts.size(); ++part) {
         add_scaled(sums, parts[part].vector(index), A(1), width);
       }
-      if (normalized && !is_clamped(*vectors.scale(index))) {  // which drops the radial part
-        const A* vector = vectors.plain(index);
+      if (normalized && !is_clamped(*vectors.scale(index))) {  // normalising drops the radial part
+        const A* vector = vectors.vector(index);
         const A scale = *vectors.scale(index);
         add_scaled(sums, vector, -dot(vector, sums, width) * scale * scale, width);
       }
       T* to = matrix.row<T>(index);
-      for_each_vector<A>(features, [&](int64_t at, int64_t lanes) {
+      for_each_register<A>(features, [&](int64_t at, int64_t lanes) {
         store_narrowed(Vec<A>::loadu(sums + at) * factor, to + at, lanes);
       });
     }

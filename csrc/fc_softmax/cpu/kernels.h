@@ -1,38 +1,32 @@
-// The CPU's sweep over classes (see sweep.h), on raw pointers.
+// The CPU's sweep over classes (see ../sweep.h), on raw pointers.
 #pragma once
 
+#include "fc_softmax/cpu/tuning.h"
 #include "fc_softmax/math.h"
 #include "fc_softmax/matrix.h"
 
 namespace torch_ext::fc_softmax {
 
-// Logits are made a block at a time: some rows by a tile of classes.
-constexpr int64_t kTileClasses = 192;  // at most
-constexpr int64_t kTileStep = 16;
-// So few rows do not pay for transposing the weight.
-constexpr int64_t kThinRows = 4;
-
-// The kept bytes hold a header, the tiles' maxima, and then their exponentials.
-constexpr int64_t kKeptHeaderBytes = 128;  // with the room to align the exponentials
+constexpr int64_t kKeptHeaderBytes = 128;  // see kept.h; with room to align what follows
 
 // Untyped arrays hold the accumulator's type, and are null when absent.
-struct TileSweep {
+struct CpuSweepArgs {
   Matrix input;
   const int64_t* columns;
-  int64_t rows;
+  int64_t row_count;
   Matrix weight;
   const void* bias;
   const void* class_weight;
-  int64_t classes;
+  int64_t class_count;
   int64_t features;
   Formula formula;
-  ScalarType product_dtype;  // float, double, or bfloat16 where the CPU has its instructions
+  ScalarType gemm_dtype;  // float, double, or bfloat16 where the CPU has its instructions
   void* kept;
   int64_t kept_bytes;
-  int64_t thread_scratch_bytes;  // the limit on all threads' own arrays together
+  int64_t scratch_bytes;  // the limit on all threads' own arrays together
 };
 
-struct TileForward : TileSweep {
+struct CpuForward : CpuSweepArgs {
   void* stats;
   // For topk: each row's largest logits and their columns, best first.
   int64_t best_count;
@@ -40,7 +34,7 @@ struct TileForward : TileSweep {
   int64_t* best_columns;
 };
 
-struct TileBackward : TileSweep {
+struct CpuBackward : CpuSweepArgs {
   const void* row_grads;
   double input_factor;
   Matrix grad_input;
@@ -51,6 +45,6 @@ struct TileBackward : TileSweep {
 }  // namespace torch_ext::fc_softmax
 
 namespace torch_ext {
-TE_DECLARE_CPU_KERNEL(fc_softmax::TileForward);
-TE_DECLARE_CPU_KERNEL(fc_softmax::TileBackward);
+TE_DECLARE_CPU_KERNEL(fc_softmax::CpuForward);
+TE_DECLARE_CPU_KERNEL(fc_softmax::CpuBackward);
 }  // namespace torch_ext

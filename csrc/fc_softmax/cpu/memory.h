@@ -1,11 +1,10 @@
-// A sweep's own memory, and the fetching of what it will need next.
+// A sweep's own memory, and the prefetching of what it will need next.
 #pragma once
 
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
 #include <array>
-#include <cstddef>
 
 #include "core/block_cache.h"
 #include "core/kernel.h"
@@ -19,11 +18,7 @@ class Scratch {
   template <class T>
   T* take(int64_t count) {
     const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), kCacheLine);
-    if (used_ + bytes > std::ssize(small_)) {
-      return static_cast<T*>(blocks_.emplace_back(block_cache()->allocate(bytes)).get());
-    }
-    used_ += bytes;
-    return reinterpret_cast<T*>(small_.data() + used_ - bytes);
+    return static_cast<T*>(arrays_.emplace_back(block_cache()->allocate(bytes)).get());
   }
 
   template <class T>
@@ -32,13 +27,12 @@ class Scratch {
   }
 
  private:
-  alignas(kCacheLine) std::array<std::byte, 32 << 10> small_;
-  int64_t used_ = 0;
-  c10::SmallVector<c10::DataPtr, 16> blocks_;
+  c10::SmallVector<c10::DataPtr, 64> arrays_;
 };
 
-// Memory for the products to prefetch as they go, so that its traffic hides behind their work.
-class Lookahead {
+// Up to three ranges of memory, of which a GEMM prefetches one address in each step of its inner
+// loop. So the traffic hides behind the arithmetic.
+class Prefetcher {
  public:
   struct Run {
     const char* first;

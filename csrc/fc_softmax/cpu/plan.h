@@ -1,17 +1,14 @@
-// How one CPU sweep is cut up.
+// How one CPU sweep cuts the [rows, classes] logits into tiles, and shares those out.
 //
-// The rows and the classes are its two sides. The short side is prepared once, for all threads. The
-// long side is shared out, and each thread takes its share piece by piece past the short side.
+// The longer axis is the outer loop, and the parallel one: each worker gets a range of it. For each
+// block of that range, the worker visits every block of the inner axis, whose vectors are packed
+// once for all workers.
 //
-// The threads' own arrays have a limit. To keep to it, the pieces get shorter, threads form teams
-// that share their sums over the short side, and at last fewer threads work.
+// The workers' own arrays have a limit. To keep to it, the blocks get shorter, workers form teams
+// that share their gradient sums for the inner axis, and at last there are fewer workers.
 #pragma once
 
-#include <ATen/Parallel.h>
-#include <c10/util/ArrayRef.h>
-
-#include <cstring>
-
+#include "cpu/parallel.h"
 #include "fc_softmax/cpu/kernels.h"
 #include "fc_softmax/cpu/memory.h"
 #include "fc_softmax/cpu/vec.h"
@@ -24,226 +21,186 @@ struct Range {
   int64_t end;
 
   int64_t size() const { return end - begin; }
-  Range piece_at(int64_t first, int64_t piece) const {
-    return {first, std::min(first + piece, end)};
+  Range block_at(int64_t first, int64_t size) const { return {first, std::min(first + size, end)}; }
+};
+
+struct Tile {
+  Range rows;
+  Range classes;
+};
+
+// The rows or the classes.
+struct Axis {
+  Matrix matrix;
+  int64_t count;
+  int64_t block;
+  int64_t step;  // GEMMs take blocks that are padded to a multiple of this
+  bool is_outer;
+
+  int64_t blocks() const { return ceil_div(count, block); }
+
+  // How many of its vectors one worker holds at a time.
+  int64_t held() const { return round_up(is_outer ? std::min(block, count) : count, step); }
+};
+
+// What is to be computed. It leaves the ignored rows out, so a row is a place among the others.
+struct Problem : CpuSweepArgs {
+  Problem(const CpuSweepArgs& args, Scratch& scratch) : CpuSweepArgs(args) {
+    row_count -= std::count(columns, columns + row_count, kIgnored);
+    if (row_count == args.row_count) return;
+    auto* ids = scratch.take<int64_t>(row_count);
+    auto* counted = scratch.take<int64_t>(row_count);
+    for (int64_t row = 0, place = 0; row < args.row_count; ++row) {
+      if (columns[row] == kIgnored) continue;
+      ids[place] = row;
+      counted[place++] = columns[row];
+    }
+    input.row_ids = ids;
+    columns = counted;
+  }
+
+  // The place of a row among the op's rows.
+  int64_t source_row(int64_t row) const {
+    return input.row_ids != nullptr ? input.row_ids[row] : row;
   }
 };
 
-inline bool is_column_major(const Matrix& matrix) {
-  return matrix.column_stride != 1 && matrix.row_stride == 1 && matrix.row_ids == nullptr;
-}
+constexpr int64_t kRunningStats = 4;  // the fields of RowStats that forward's workers hold per row
 
-struct Side {
-  Matrix matrix;
-  int64_t count;
-  int64_t piece;
-  int64_t step;  // the products take pieces padded to a multiple of this
-  bool is_long;
-
-  int64_t pieces() const { return ceil_div(count, piece); }
-
-  // How many of its vectors one thread holds at a time.
-  int64_t held() const { return round_up(is_long ? std::min(piece, count) : count, step); }
-};
-
-constexpr int64_t kRunningStats = 4;  // the fields of RowStats that forward's threads hold per row
-
-// Ignored rows are dropped here: from now on, a row is a place among the others.
-template <class Products>
+template <class Gemm>
 class Plan {
-  using A = typename Products::Acc;
-  using Kept = typename Products::Kept;
+  using A = typename Gemm::Acc;
   static constexpr int64_t kPerLine = kCacheLine / sizeof(A);
 
  public:
-  Plan(const TileSweep& sweep, Phase phase, int64_t block_rows, Scratch& scratch)
-      : sweep(sweep),
-        features(sweep.features),
-        width(round_up(features, kLanes<A>)),
-        pitch(pitch_for(features)),
-        rows{sweep.input, sweep.rows, block_rows, Products::kRowStep},
-        classes{sweep.weight, sweep.classes, 0, kLanes<A>},
-        columns(sweep.columns) {
-    drop_ignored_rows(scratch);
-    const bool few = rows.count <= kThinRows && Products::kPerUnit == 1;
-    thin_transposed = few && is_column_major(sweep.weight);
-    thin = few && !thin_transposed && rows.count <= 1 + features / 16;
-    rows.is_long = classes.count <= rows.count;
-    classes.is_long = !rows.is_long;
+  // A `class_block` of zero leaves the choice to the plan.
+  Plan(const Problem& problem, Phase phase, int64_t class_block = 0)
+      : problem(problem),
+        width(round_up(problem.features, kLanes<A>)),
+        stride(stride_for(problem.features)),
+        rows{problem.input, problem.row_count, 0, Gemm::kMStep},
+        classes{problem.weight, problem.class_count, 0, kLanes<A>},
+        uses_gemv(Gemm::kVnni == 1 && rows.count <= kMaxGemvRows &&
+                  rows.count <= 1 + problem.features / kGemvFeaturesPerRow) {
+    rows.is_outer = classes.count <= rows.count;
+    classes.is_outer = !rows.is_outer;
 
-    constexpr int64_t kWorthAThread = 400'000;  // multiplications, or their equal in other work
-    const int64_t work = (rows.count + 8) * (classes.count + 16) * (features + 16);
-    const int64_t threads = std::clamp<int64_t>(work / kWorthAThread, 1, at::get_num_threads());
-    const int64_t longest = longest_piece(threads);
-    rows.piece = std::min(block_rows, longest);
-    if (rows.count > rows.piece) {  // a thin last block would have no time to fetch the next
-      rows.piece = round_up(ceil_div(rows.count, rows.pieces()), kTileStep);
-    }
-    classes.piece = tile_size(threads, longest);
-    const bool keeps = sweep.kept_bytes > kKeptHeaderBytes && agree_with_kept(phase);
-    block_pitch = pitch_for(classes.piece);
-    tiles_ = classes.pieces();
-    thread_bytes_ = thread_bytes(phase, rows.piece, classes.piece);
-    const int64_t affordable = std::max<int64_t>(sweep.thread_scratch_bytes / thread_bytes_, 1);
-    workers = std::min({threads, shares(), affordable});
-
-    const int64_t row_bytes = classes.piece * sizeof(Kept) + sizeof(A);
-    const int64_t room = keeps ? sweep.kept_bytes - kKeptHeaderBytes : 0;
-    kept_tiles_ = std::min(tiles_, room / std::max<int64_t>(rows.count * row_bytes, 1));
+    // The addends stand for the work that is no multiplication.
+    const int64_t work = (rows.count + 8) * (classes.count + 16) * (problem.features + 16);
+    const int64_t threads =
+        std::clamp<int64_t>(work / kMultiplicationsPerThread, 1, at::get_num_threads());
+    const int64_t longest = longest_block(threads);
+    rows.block = std::min(phase == Phase::Forward ? kForwardRowBlock : kBackwardRowBlock, longest);
+    // Blocks are evened out, as a short last one would have no time to prefetch the next.
+    if (rows.count > rows.block) rows.block = even_block(rows, rows.blocks());
+    classes.block = class_block > 0 ? class_block : choose_class_block(threads, longest);
+    tile_stride = stride_for(classes.block);
+    worker_bytes_ = worker_bytes(phase, rows.block, classes.block);
+    const int64_t affordable = std::max<int64_t>(problem.scratch_bytes / worker_bytes_, 1);
+    workers = std::min({threads, share_steps(), affordable});
   }
 
-  const Side& long_side() const { return rows.is_long ? rows : classes; }
-  const Side& short_side() const { return rows.is_long ? classes : rows; }
+  const Axis& outer() const { return rows.is_outer ? rows : classes; }
+  const Axis& inner() const { return rows.is_outer ? classes : rows; }
 
-  // The part of a side that a worker covers.
-  Range share(const Side& side, int64_t worker) const {
-    if (!side.is_long) return {0, side.count};
+  // The part of an axis that a worker covers.
+  Range share(const Axis& axis, int64_t worker) const {
+    if (!axis.is_outer) return {0, axis.count};
     const auto bound = [&](int64_t index) {
-      return std::min(side.count, shares() * index / workers * share_step());
+      return std::min(axis.count, share_steps() * index / workers * share_step());
     };
     return {bound(worker), bound(worker + 1)};
   }
 
-  // How many pieces of the long side the largest share has.
-  int64_t pieces_per_share() const {
-    return ceil_div(ceil_div(shares(), workers) * share_step(), long_side().piece);
+  // How many outer blocks the largest share has.
+  int64_t blocks_per_share() const {
+    return ceil_div(ceil_div(share_steps(), workers) * share_step(), outer().block);
   }
 
-  // Makes the teams as small as the limit allows, if each needs this much for the short side.
+  // Makes the teams as small as the limit allows, if each needs this much for the inner axis.
   void form_teams(int64_t bytes) {
-    const int64_t piece_bytes = bytes / short_side().pieces();  // a part of thread_bytes_
-    const int64_t room = sweep.thread_scratch_bytes - workers * (thread_bytes_ - piece_bytes);
+    const int64_t block_bytes = bytes / inner().blocks();  // a part of worker_bytes_
+    const int64_t room = problem.scratch_bytes - workers * (worker_bytes_ - block_bytes);
     const int64_t teams = 1 + std::max<int64_t>(room, 0) / std::max<int64_t>(bytes, 1);
-    team_size = std::min(ceil_div(workers, teams), short_side().pieces());
+    team_size = std::min(ceil_div(workers, teams), inner().blocks());
   }
 
-  // The members of a team go round the short side this many pieces apart.
-  int64_t spacing() const { return short_side().pieces() / team_size; }
+  // The members of a team go round the inner axis this many blocks apart.
+  int64_t spacing() const { return inner().blocks() / team_size; }
 
-  // The place of a row among the op's rows.
-  int64_t source_row(int64_t row) const {
-    return rows.matrix.row_ids != nullptr ? rows.matrix.row_ids[row] : row;
-  }
+  // Of whole registers, in one step of the GEMM's inner loop; see Prefetcher.
+  int64_t fmas_per_step() const { return uses_gemv ? 1 : kMicroRows * kMicroRegisters; }
 
-  // Under a softcap, the exponentials are kept times its slope.
-  struct KeptBlock {
-    Kept* exponentials;  // [rows, classes.piece], or null if the tile is not kept
-    A* maxima;           // what each row's exponentials are relative to
-  };
-
-  // Kept tiles are spread evenly, so that every thread has as many to recompute.
-  KeptBlock kept(int64_t first_row, int64_t first_class) const {
-    if (kept_tiles_ == 0) return {};
-    const int64_t tile = first_class / classes.piece;
-    const int64_t place = keeps_all() ? tile : tile * kept_tiles_ / tiles_;
-    if (!keeps_all() && (tile + 1) * kept_tiles_ / tiles_ == place) return {};
-    A* maxima = static_cast<A*>(sweep.kept) + kPerLine;
-    A* after = maxima + round_up(kept_tiles_ * rows.count, kPerLine);
-    const int64_t row = place * rows.count + first_row;
-    return {reinterpret_cast<Kept*>(after) + row * classes.piece, maxima + row};
-  }
-
-  bool keeps_all() const { return kept_tiles_ == tiles_; }
-
-  const TileSweep& sweep;
-  int64_t features;
-  int64_t width;  // the features, padded to whole vectors
-  int64_t pitch;  // from one prepared vector to the next
-  int64_t block_pitch;
-  Side rows;
-  Side classes;
-  const int64_t* columns;
-  bool thin;             // the logits are dot products with the weight where it lies
-  bool thin_transposed;  // the rows' gradients are, as the weight lies transposed
+  const Problem& problem;
+  int64_t width;        // the features, padded to whole registers
+  int64_t stride;       // between the vectors in the sweep's own arrays
+  int64_t tile_stride;  // between the rows of a tile
+  Axis rows;
+  Axis classes;
+  bool uses_gemv;  // for the logits; see gemm/operands.h
   int64_t workers;
   int64_t team_size = 1;
 
  private:
   // Rows that lie a large power of two apart would compete for a few of the cache's sets.
-  static int64_t pitch_for(int64_t count) {
-    constexpr int64_t kLine = kPerLine * Products::kPerUnit;
+  static int64_t stride_for(int64_t count) {
+    constexpr int64_t kLine = kPerLine * Gemm::kVnni;
     const int64_t padded = round_up(count, kLine);
-    return padded % (8 * kLine / Products::kPerUnit) == 0 ? padded + kLine : padded;
+    return padded % (8 * kPerLine) == 0 ? padded + kLine : padded;
   }
 
-  int64_t share_step() const { return rows.is_long ? kTileStep : classes.piece; }
-  int64_t shares() const { return ceil_div(long_side().count, share_step()); }
-
-  // Backward may run with other threads, strides or products, so the kept bytes describe
-  // themselves.
-  bool agree_with_kept(Phase phase) {
-    std::array<int64_t, 2> header{classes.piece, sizeof(Kept)};
-    if (phase == Phase::Forward) {
-      std::memcpy(sweep.kept, header.data(), sizeof(header));
-    } else {
-      std::memcpy(header.data(), sweep.kept, sizeof(header));
-      classes.piece = header[0];
-    }
-    return header[1] == sizeof(Kept);
+  static int64_t even_block(const Axis& axis, int64_t blocks) {
+    return round_up(ceil_div(axis.count, blocks), kBlockStep);
   }
 
-  // About what one thread holds, with sums for one piece of the short side.
-  int64_t thread_bytes(Phase phase, int64_t row_piece, int64_t class_piece) const {
-    const int64_t block_rows = std::min(row_piece, rows.count);
-    const int64_t block_classes = round_up(std::min(class_piece, classes.count), kTileStep);
-    const int64_t long_vectors = rows.is_long ? block_rows : block_classes;
-    int64_t values = 2 * block_rows * block_classes;  // the block, and its 16-bit forms
+  // Shares begin at multiples of this. Kept exponentials need whole blocks of classes.
+  int64_t share_step() const { return rows.is_outer ? kBlockStep : classes.block; }
+  int64_t share_steps() const { return ceil_div(outer().count, share_step()); }
+
+  // About what one worker holds, with sums for one block of the inner axis.
+  int64_t worker_bytes(Phase phase, int64_t row_block, int64_t class_block) const {
+    const int64_t tile_rows = std::min(row_block, rows.count);
+    const int64_t tile_classes = round_up(std::min(class_block, classes.count), kBlockStep);
+    const int64_t outer_vectors = rows.is_outer ? tile_rows : tile_classes;
+    int64_t values = 2 * tile_rows * tile_classes;  // the tile, and its 16-bit copy
     if (phase == Phase::Forward) {
-      const int forms = int{!thin} + int{long_side().matrix.column_stride != 1};
-      values += forms * long_vectors * pitch + kRunningStats * round_up(rows.held() + 1, kPerLine);
-    } else {  // the sums of both sides, and the long one's two forms
-      values += (block_rows + block_classes + 2 * long_vectors) * pitch + kPerLine;
+      const int copies = int{!uses_gemv} + int{outer().matrix.column_stride != 1};
+      values +=
+          copies * outer_vectors * stride + kRunningStats * round_up(rows.held() + 1, kPerLine);
+    } else {  // the sums of both axes, and two packed copies of the outer block
+      values += (tile_rows + tile_classes + 2 * outer_vectors) * stride + kPerLine;
     }
     return values * sizeof(A);
   }
 
-  // Backward needs the most, and has to use forward's tiles.
-  int64_t longest_piece(int64_t threads) const {
-    constexpr int64_t kStep = 2 * kTileStep;  // with shorter pieces, the products are too slow
-    int64_t piece = kTileClasses;
-    while (piece > kStep &&
-           threads * thread_bytes(Phase::Backward, piece, piece) > sweep.thread_scratch_bytes) {
-      piece -= kStep;
+  // Within the limit for backward, which needs more memory and has to use forward's class blocks.
+  int64_t longest_block(int64_t threads) const {
+    int64_t block = kMaxClassBlock;
+    while (block > kMinBlock &&
+           threads * worker_bytes(Phase::Backward, block, block) > problem.scratch_bytes) {
+      block -= kMinBlock;
     }
-    return piece;
+    return block;
   }
 
-  int64_t tile_size(int64_t threads, int64_t longest) const {
-    constexpr int64_t kThinTileBytes = 32 << 10;  // stays in the first-level cache
-    const int64_t fitting = kThinTileBytes / std::max<int64_t>(width * sizeof(A), 1);
-    const int64_t most =
-        thin ? std::clamp(fitting / kTileStep * kTileStep, kTileStep, longest) : longest;
-    int64_t tiles = ceil_div(classes.count, most);
-    if (classes.is_long) tiles = round_up(tiles, threads);
-    return round_up(ceil_div(classes.count, tiles), kTileStep);
-  }
-
-  void drop_ignored_rows(Scratch& scratch) {
-    rows.count -= std::count(columns, columns + sweep.rows, kIgnored);
-    if (rows.count == sweep.rows) return;
-    auto* ids = scratch.take<int64_t>(rows.count);
-    auto* counted = scratch.take<int64_t>(rows.count);
-    for (int64_t row = 0, place = 0; row < sweep.rows; ++row) {
-      if (columns[row] == kIgnored) continue;
-      ids[place] = row;
-      counted[place++] = columns[row];
+  int64_t choose_class_block(int64_t threads, int64_t longest) const {
+    if (uses_gemv) {
+      const int64_t fitting = kGemvBlockBytes / std::max<int64_t>(width * sizeof(A), 1);
+      longest = std::clamp(fitting / kBlockStep * kBlockStep, kBlockStep, longest);
     }
-    rows.matrix.row_ids = ids;
-    columns = counted;
+    const int64_t blocks = ceil_div(classes.count, longest);
+    return even_block(classes, classes.is_outer ? round_up(blocks, threads) : blocks);
   }
 
-  int64_t thread_bytes_;
-  int64_t tiles_;
-  int64_t kept_tiles_;
+  int64_t worker_bytes_;
 };
 
-// Calls body(range) for parts of [0, count), on several threads if the vectors are many and wide.
+// Calls body(range) in parallel, for parts of `count` vectors that begin at whole registers.
 template <class Body>
 void for_vector_ranges(int64_t count, int64_t features, const Body& body) {
-  constexpr int64_t kWorthAThread = 32 << 10;  // elements
-  const int64_t grain = kWorthAThread / (kTileStep * (features + 32)) + 1;
-  at::parallel_for(0, ceil_div(count, kTileStep), 2 * grain, [&](int64_t begin, int64_t end) {
-    body(Range{begin * kTileStep, std::min(end * kTileStep, count)});
+  const int64_t work = count * (features + 32) * sizeof(float);  // 32 for the work per vector
+  cpu::parallel_for(ceil_div(count, kBlockStep), work, [&](int64_t begin, int64_t end) {
+    body(Range{begin * kBlockStep, std::min(end * kBlockStep, count)});
   });
 }
 

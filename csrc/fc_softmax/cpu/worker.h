@@ -1,74 +1,74 @@
-// What a thread does in both directions: it walks over its blocks, and makes their logits.
+// What a worker does in both directions: it walks over its tiles (plan.h), and makes their logits.
 //
-// A block is [rows, a tile of classes], so vector lanes run along the classes.
+// A tile lies in memory as [rows, classes], so a register's lanes run along the classes.
 #pragma once
+
+#include <c10/util/ArrayRef.h>
 
 #include <memory>
 #include <span>
 
 #include "fc_softmax/cpu/exp.h"
-#include "fc_softmax/cpu/gemm/gemm.h"
 #include "fc_softmax/cpu/gemm/operands.h"
+#include "fc_softmax/cpu/kept.h"
 
 namespace torch_ext::fc_softmax {
 inline namespace CPU_CAPABILITY {
 
-struct Block {
-  Range rows;
-  Range classes;
-};
-
-// What the threads of a sweep share.
-template <class Products>
+// What the workers of a sweep share.
+template <class Gemm>
 struct Shared {
-  Shared(const Plan<Products>& plan, Forms row_forms, Forms class_forms, Scratch& scratch)
+  Shared(const Plan<Gemm>& plan, Uses row_uses, Uses class_uses, Scratch& scratch)
       : plan(plan),
-        long_forms(plan.rows.is_long ? row_forms : class_forms),
-        vectors(plan, plan.short_side(), plan.rows.is_long ? class_forms : row_forms, scratch),
+        kept(plan),
+        outer_uses(plan.rows.is_outer ? row_uses : class_uses),
+        inner(plan, plan.inner(), plan.rows.is_outer ? class_uses : row_uses, scratch),
         scratch(scratch) {
-    for_vector_ranges(plan.short_side().count, plan.features,
-                      [&](Range range) { vectors.load(range); });
+    for_vector_ranges(plan.inner().count, plan.problem.features,
+                      [&](Range range) { inner.load(range); });
   }
 
-  const Plan<Products>& plan;
-  Forms long_forms;
-  Vectors<Products> vectors;  // of the short side
+  const Plan<Gemm>& plan;
+  KeptTiles<Gemm> kept;
+  Uses outer_uses;
+  Operands<Gemm> inner;
   Scratch& scratch;
 };
 
-// Runs visit(block) of `Derived` on every block of the worker's share. Around the blocks of each
-// piece of the long side, it runs begin(block) and end(piece).
-template <class Products, class Derived>
+// For each block of its share of the outer axis, a worker calls these methods of `Derived`:
+// begin(first tile), then visit(tile) for each block of the inner axis, then end().
+template <class Gemm, class Derived>
 class alignas(kCacheLine) Worker {
-  using A = typename Products::Acc;
+  using A = typename Gemm::Acc;
   using V = Vec<A>;
 
  public:
-  static std::span<Derived> run_all(const Shared<Products>& shared, const auto&... arguments) {
+  static std::span<Derived> run_all(const Shared<Gemm>& shared, const auto&... arguments) {
     static_assert(std::is_trivially_destructible_v<Derived>);
-    const Plan<Products>& plan = shared.plan;
+    const Plan<Gemm>& plan = shared.plan;
     const std::span workers(shared.scratch.template take<Derived>(plan.workers), plan.workers);
     for (int64_t index = 0; index < plan.workers; ++index) {
       std::construct_at(&workers[index], shared, index, arguments...);
     }
-    const auto walk_all = [&](Range pieces, Range visits) {
+    const auto walk_all = [&](Range blocks, Range visits) {
       at::parallel_for(0, plan.workers, 1, [&](int64_t begin, int64_t end) {
         [[maybe_unused]] const FlushDenormals flush;
-        for (int64_t index = begin; index < end; ++index) workers[index].walk(pieces, visits);
-        Products::release();
+        for (int64_t index = begin; index < end; ++index) workers[index].walk(blocks, visits);
+        Gemm::release();
       });
     };
-    const Range pieces{0, plan.pieces_per_share()};
-    const Range visits{0, plan.short_side().pieces()};
+    const Range blocks{0, plan.blocks_per_share()};
+    const Range visits{0, plan.inner().blocks()};
     if (plan.team_size == 1) {
-      walk_all(pieces, visits);
+      walk_all(blocks, visits);
       return workers;
     }
-    // All stop before one reaches the place where the next member of its team set out. So no two
-    // add to the same sums at once, and the order of the additions is fixed.
-    for (int64_t piece = 0; piece < pieces.end; ++piece) {
+    // A team's members start at different inner blocks, and all workers stop before one reaches the
+    // block where the next started. So no two add to the same sums at once, and the order of the
+    // additions is fixed.
+    for (int64_t block = 0; block < blocks.end; ++block) {
       for (int64_t visit = 0; visit < visits.end; visit += plan.spacing()) {
-        walk_all({piece, piece + 1}, visits.piece_at(visit, plan.spacing()));
+        walk_all({block, block + 1}, visits.block_at(visit, plan.spacing()));
       }
     }
     return workers;
@@ -77,87 +77,92 @@ class alignas(kCacheLine) Worker {
  private:
   friend Derived;
 
-  Worker(const Shared<Products>& shared, int64_t index)
+  Worker(const Shared<Gemm>& shared, int64_t index)
       : plan_(shared.plan),
-        formula_(plan_.sweep.formula),
+        problem_(plan_.problem),
+        formula_(problem_.formula),
+        kept_(shared.kept),
         share_{plan_.share(plan_.rows, index), plan_.share(plan_.classes, index)},
-        rows_(vectors_of(plan_.rows, shared)),
-        classes_(vectors_of(plan_.classes, shared)),
-        block_(shared.scratch.template take<A>(block_rows() * plan_.block_pitch)),
-        targets_(shared.scratch.template take<Target>(block_rows())),
-        start_(index % plan_.team_size * plan_.spacing() * plan_.short_side().piece) {}
+        rows_(operands_of(plan_.rows, shared)),
+        classes_(operands_of(plan_.classes, shared)),
+        tile_(shared.scratch.template take<A>(tile_rows() * plan_.tile_stride)),
+        targets_(shared.scratch.template take<Target>(tile_rows())),
+        start_(index % plan_.team_size * plan_.spacing() * plan_.inner().block) {}
 
-  static Vectors<Products> vectors_of(const Side& side, const Shared<Products>& shared) {
-    if (!side.is_long) return shared.vectors;
-    return {shared.plan, side, shared.long_forms, shared.scratch};
+  static Operands<Gemm> operands_of(const Axis& axis, const Shared<Gemm>& shared) {
+    if (!axis.is_outer) return shared.inner;
+    return {shared.plan, axis, shared.outer_uses, shared.scratch};
   }
 
-  int64_t block_rows() const {
-    const int64_t rows = std::min(plan_.rows.piece, plan_.rows.count);
-    return round_up(rows, Products::kPerUnit == 1 ? 1 : Products::kPerUnit * kLanes<A>);
+  int64_t tile_rows() const {
+    const int64_t rows = std::min(plan_.rows.block, plan_.rows.count);
+    return round_up(rows, Gemm::kVnni == 1 ? 1 : Gemm::kVnni * kLanes<A>);
   }
 
-  // For these pieces of the share, makes these of the visits that go once round the short side.
-  void walk(Range pieces, Range visits) {
+  // `blocks` counts the outer blocks of the share. For each, `visits` counts the inner blocks from
+  // start_ on, wrapping round at the end.
+  void walk(Range blocks, Range visits) {
     auto& self = static_cast<Derived&>(*this);
-    const bool by_rows = plan_.rows.is_long;
+    const bool by_rows = plan_.rows.is_outer;
     const Range outer = by_rows ? share_.rows : share_.classes;
     const Range inner = by_rows ? share_.classes : share_.rows;
-    const int64_t outer_piece = plan_.long_side().piece;
-    const int64_t inner_piece = plan_.short_side().piece;
-    const auto block_at = [&](int64_t first, int64_t other) {
-      const Range piece = outer.piece_at(first, outer_piece);
-      const Range part = inner.piece_at(other, inner_piece);
-      return by_rows ? Block{piece, part} : Block{part, piece};
+    const int64_t outer_size = plan_.outer().block;
+    const int64_t inner_size = plan_.inner().block;
+    const auto tile_at = [&](int64_t first, int64_t other) {
+      const Range of_outer = outer.block_at(first, outer_size);
+      const Range of_inner = inner.block_at(other, inner_size);
+      return by_rows ? Tile{of_outer, of_inner} : Tile{of_inner, of_outer};
     };
-    const int64_t all_visits = plan_.short_side().pieces();
-    const int64_t end = std::min(outer.end, outer.begin + pieces.end * outer_piece);
-    for (int64_t first = outer.begin + pieces.begin * outer_piece; first < end;
-         first += outer_piece) {
-      piece_ = outer.piece_at(first, outer_piece);
-      if (visits.begin == 0) self.begin(next_ = block_at(first, start_));
+    const int64_t all_visits = plan_.inner().blocks();
+    const int64_t end = std::min(outer.end, outer.begin + blocks.end * outer_size);
+    for (int64_t first = outer.begin + blocks.begin * outer_size; first < end;
+         first += outer_size) {
+      outer_block_ = outer.block_at(first, outer_size);
+      if (visits.begin == 0) self.begin(next_ = tile_at(first, start_));
       for (int64_t visit = visits.begin; visit < visits.end; ++visit) {
-        const Block block = next_;
-        part_ = by_rows ? block.classes : block.rows;
-        next_ = block_at(visit + 1 < all_visits ? first : piece_.end,
-                         part_.end < inner.end ? part_.end : 0);
-        find_targets(block);
-        self.visit(block);
+        const Tile tile = next_;
+        inner_block_ = by_rows ? tile.classes : tile.rows;
+        next_ = tile_at(visit + 1 < all_visits ? first : outer_block_.end,
+                        inner_block_.end < inner.end ? inner_block_.end : 0);
+        find_targets(tile);
+        self.visit(tile);
       }
-      if (visits.end == all_visits) self.end(piece_);
+      if (visits.end == all_visits) self.end();
     }
   }
 
-  Vectors<Products>& long_vectors() { return plan_.rows.is_long ? rows_ : classes_; }
+  Operands<Gemm>& outer_vectors() { return plan_.rows.is_outer ? rows_ : classes_; }
 
-  // Has the products fetch the current block's share of these vectors of the long side.
-  void fetch(const Matrix& matrix, Range vectors) {
-    const bool compact = matrix.column_stride == 1 && matrix.row_stride <= 2 * plan_.features;
+  // Has the GEMMs prefetch a part of these vectors of the outer axis. The tiles of one outer block
+  // take a part each.
+  void prefetch(const Matrix& matrix, Range vectors) {
+    const bool compact = matrix.column_stride == 1 && matrix.row_stride <= 2 * problem_.features;
     if (matrix.data == nullptr || matrix.row_ids != nullptr || !compact) return;
-    const int64_t count = plan_.short_side().count;
+    const int64_t count = plan_.inner().count;
     const int64_t bytes = vectors.size() * matrix.row_stride * matrix.element_bytes();
-    ahead_.add(
-        static_cast<const char*>(matrix.only(vectors.begin).data) + bytes * part_.begin / count,
-        bytes * part_.size() / count);
+    prefetcher_.add(static_cast<const char*>(matrix.only(vectors.begin).data) +
+                        bytes * inner_block_.begin / count,
+                    bytes * inner_block_.size() / count);
   }
 
-  // Starts on a block with this many products.
-  void fetch_next_piece(Block block, int64_t products) {
-    const int64_t vectors = products * block.rows.size() * width(block) * plan_.width / kLanes<A>;
-    ahead_.restart(plan_.thin ? vectors : vectors / (kPatchRows * kPatchVectors));
-    const Range share = plan_.rows.is_long ? share_.rows : share_.classes;
-    fetch(plan_.long_side().matrix, share.piece_at(piece_.end, plan_.long_side().piece));
+  // Restarts the prefetching, for a tile with this many GEMMs.
+  void prefetch_next_block(Tile tile, int64_t gemms) {
+    const int64_t fmas = gemms * tile.rows.size() * width(tile) * plan_.width / kLanes<A>;
+    prefetcher_.restart(fmas / plan_.fmas_per_step());
+    const Range share = plan_.rows.is_outer ? share_.rows : share_.classes;
+    prefetch(plan_.outer().matrix, share.block_at(outer_block_.end, plan_.outer().block));
   }
 
-  void fetch_kept(Block block) {
-    if (plan_.thin || block.classes.size() <= 0) return;
-    const auto* kept = plan_.kept(block.rows.begin, block.classes.begin).exponentials;
-    ahead_.add(kept, block.rows.size() * plan_.classes.piece * sizeof(*kept));
+  void prefetch_kept(Tile tile) {
+    if (tile.classes.size() <= 0) return;
+    const auto* kept = kept_.at(tile).exponentials;
+    prefetcher_.add(kept, tile.rows.size() * plan_.classes.block * sizeof(*kept));
   }
 
-  static int64_t width(Block block) { return round_up(block.classes.size(), kLanes<A>); }
-  static int64_t height(Block block) { return round_up(block.rows.size(), Products::kRowStep); }
-  A* row_at(int64_t row) const { return block_ + row * plan_.block_pitch; }
+  // A tile's sizes with their padding.
+  static int64_t width(Tile tile) { return round_up(tile.classes.size(), kLanes<A>); }
+  static int64_t height(Tile tile) { return round_up(tile.rows.size(), Gemm::kMStep); }
+  A* row_at(int64_t row) const { return tile_ + row * plan_.tile_stride; }
 
   // A value for each of a tile's classes, padded with zeros.
   struct ClassValues {
@@ -172,18 +177,18 @@ class alignas(kCacheLine) Worker {
 
     V at(int64_t column) const { return V::loadu(padded + column); }
 
-    alignas(kCacheLine) A padded[kTileClasses + kLanes<A>];
+    alignas(kCacheLine) A padded[kMaxClassBlock + kLanes<A>];
   };
 
-  void make_logits(Block block) {
-    multiply_vectors(block);
+  void make_logits(Tile tile) {
+    rows_.multiply_by(classes_, tile, tile_, prefetcher_);
     const A cap = A(formula_.softcap);
     const A cosine_scale = A(formula_.cosine_scale);
-    if (cap == 0 && cosine_scale == 0 && plan_.sweep.bias == nullptr) return;
-    const ClassValues bias(plan_.sweep.bias, block.classes, 0);
-    const A* scales = classes_.scale(block.classes.begin);
-    for (int64_t row = 0, end = width(block); row < block.rows.size(); ++row) {
-      const V row_scale(logit_scale(block.rows.begin + row));
+    if (cap == 0 && cosine_scale == 0 && problem_.bias == nullptr) return;
+    const ClassValues bias(problem_.bias, tile.classes, 0);
+    const A* scales = classes_.scale(tile.classes.begin);
+    for (int64_t row = 0, end = width(tile); row < tile.rows.size(); ++row) {
+      const V row_scale(logit_scale(tile.rows.begin + row));
       A* logits = row_at(row);
       for (int64_t at = 0; at < end; at += kLanes<A>) {
         V logit =
@@ -199,51 +204,31 @@ class alignas(kCacheLine) Worker {
     return formula_.cosine_scale == 0 ? 1 : A(formula_.cosine_scale) * *rows_.scale(row);
   }
 
-  void multiply_vectors(Block block) {
-    if (plan_.thin) {
-      return classes_.for_each_strip(block.classes, [&](Range part, const auto& strip) {
-        for (int64_t row = 0; row < block.rows.size(); ++row) {
-          multiply_thin(rows_.plain(block.rows.begin + row), strip,
-                        row_at(row) + (part.begin - block.classes.begin), ahead_);
-        }
-      });
-    }
-    constexpr int64_t kMaxDepth = 256;  // a longer chain of additions would be less exact than BLAS
-    const int64_t depth = ceil_div(plan_.features, Products::kPerUnit);
-    for (int64_t done = 0; done == 0 || done < depth; done += kMaxDepth) {
-      Products::multiply({height(block), width(block), std::min(kMaxDepth, depth - done),
-                          rows_.left_pitch(), plan_.block_pitch, plan_.block_pitch, done > 0},
-                         rows_.left(block.rows.begin) + done,
-                         classes_.transposed(block.classes.begin) + done * plan_.block_pitch,
-                         block_, ahead_);
-    }
-  }
-
-  // A row whose target is in the current block.
+  // A row whose target is in the current tile.
   struct Target {
     int64_t row;
     int64_t column;
   };
 
-  void find_targets(Block block) {
+  void find_targets(Tile tile) {
     int64_t count = 0;
-    for (int64_t row = block.rows.begin; row < block.rows.end; ++row) {
-      const int64_t column = plan_.columns[row];
+    for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+      const int64_t column = problem_.columns[row];
       targets_[count] = {row, column};
-      count += uint64_t(column - block.classes.begin) < uint64_t(block.classes.size());
+      count += uint64_t(column - tile.classes.begin) < uint64_t(tile.classes.size());
     }
     target_count_ = count;
   }
 
   c10::ArrayRef<Target> targets() const { return {targets_, static_cast<size_t>(target_count_)}; }
 
-  // In the accumulator's precision, whatever the products'.
-  TargetLogit<A> measure(Target target) const {
-    const A* x = rows_.plain(target.row);
-    const A* w = classes_.plain(target.column);
-    const auto* bias = static_cast<const A*>(plan_.sweep.bias);
+  // The target's logit, in the accumulator's precision whatever the GEMMs' is.
+  TargetLogit<A> target_logit_of(Target target) const {
+    const A* x = rows_.vector(target.row);
+    const A* w = classes_.vector(target.column);
+    const auto* bias = static_cast<const A*>(problem_.bias);
     const auto square_distance = [&](A of_x, A of_w) {
-      return sum_vectors<A>(plan_.width, [&](int64_t at) {
+      return sum_registers<A>(plan_.width, [&](int64_t at) {
         const V difference = V::loadu(x + at) * V(of_x) - V::loadu(w + at) * V(of_w);
         return difference * difference;
       });
@@ -253,32 +238,34 @@ class alignas(kCacheLine) Worker {
   }
 
   // Overwrites the rows' own targets, and the lanes past the tile's last class.
-  void exclude(Block block, A filler) {
-    const int64_t count = block.classes.size();
+  void exclude(Tile tile, A filler) {
+    const int64_t count = tile.classes.size();
     if (const int64_t used = count % kLanes<A>; used != 0) {
-      for (int64_t row = 0; row < block.rows.size(); ++row) {
+      for (int64_t row = 0; row < tile.rows.size(); ++row) {
         A* last = row_at(row) + count - used;
         V::set(V(filler), V::loadu(last), used).store(last);
       }
     }
     for (const auto [row, column] : targets()) {
-      row_at(row - block.rows.begin)[column - block.classes.begin] = filler;
+      row_at(row - tile.rows.begin)[column - tile.classes.begin] = filler;
     }
   }
 
-  const Plan<Products>& plan_;
+  const Plan<Gemm>& plan_;
+  const Problem& problem_;
   Formula formula_;
-  Block share_;
-  Vectors<Products> rows_;
-  Vectors<Products> classes_;
-  A* block_;
+  const KeptTiles<Gemm>& kept_;
+  Tile share_;
+  Operands<Gemm> rows_;
+  Operands<Gemm> classes_;
+  A* tile_;
   Target* targets_;
-  int64_t start_;  // where on the short side each round begins
+  int64_t start_;  // where on the inner axis each round begins
   int64_t target_count_ = 0;
-  Range piece_{};  // the current block's range of the long side, and of the short one
-  Range part_{};
-  Block next_{};
-  Lookahead ahead_;
+  Range outer_block_{};  // of the current tile
+  Range inner_block_{};
+  Tile next_{};
+  Prefetcher prefetcher_;
 };
 
 }  // namespace CPU_CAPABILITY

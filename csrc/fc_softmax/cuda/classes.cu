@@ -1,4 +1,4 @@
-// The passes over class vectors. A team of up to 32 lanes takes one vector.
+// The passes over a slab's [classes, features] vectors. A group of up to 32 lanes takes one vector.
 #include "core/cuda_helpers.h"
 #include "core/store_pack.h"
 #include "fc_softmax/cuda/kernels.h"
@@ -7,9 +7,7 @@ namespace torch_ext {
 namespace fc_softmax {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kStep = kFeatureStep;  // features per lane and step
-constexpr int kHeldSteps = 2;        // these stay in registers; longer vectors are read again
 
 template <class A>
 struct Values {
@@ -59,12 +57,14 @@ __device__ __forceinline__ void store(const Matrix& matrix, int64_t row, int fea
   }
 }
 
-struct Team {
-  __device__ Team(int size_bits, int64_t count, int64_t features)
+// The lanes that share vector `index`. This one takes kStep features at `begin`, then every size *
+// kStep, up to `end`.
+struct LaneGroup {
+  __device__ LaneGroup(int size_bits, int64_t count, int64_t features)
       : size(1 << size_bits),
-        index((int64_t{blockIdx.x} * kThreads + threadIdx.x) >> size_bits),
+        index((int64_t{blockIdx.x} * kClassThreads + threadIdx.x) >> size_bits),
         begin(static_cast<int>(threadIdx.x & (size - 1)) * kStep),
-        end(index < count ? static_cast<int>(features) : 0) {}  // idle teams still shuffle
+        end(index < count ? static_cast<int>(features) : 0) {}  // idle groups still shuffle
 
   // With `values` = load(feature): sums measure(values) over the vector, then calls
   // finish(sum) and, for each step, write(feature, values).
@@ -111,10 +111,11 @@ __device__ __forceinline__ A dot(const Values<A>& a, const Values<A>& b) {
 
 // With kDense the weight is aligned and of type T. Otherwise T is only the accumulator.
 template <class T, bool kDense>
-__global__ void __launch_bounds__(kThreads) prepare_classes(PrepareClasses args, int team_bits) {
+__global__ void __launch_bounds__(kClassThreads)
+    prepare_classes(PrepareClasses args, int group_bits) {
   using A = Accumulator<T>;
-  const Team team(team_bits, args.slab.count, std::max<int64_t>(args.features, 1));
-  const int64_t row = args.slab.first + team.index;
+  const LaneGroup group(group_bits, args.slab.count, std::max<int64_t>(args.features, 1));
+  const int64_t row = args.slab.first + group.index;
   const auto load = [&](int feature) {
     Values<A> values;
     if constexpr (kDense) {
@@ -132,41 +133,42 @@ __global__ void __launch_bounds__(kThreads) prepare_classes(PrepareClasses args,
     if (args.copy.data == nullptr) return;
 #pragma unroll
     for (int i = 0; i < kStep; ++i) values.at[i] *= scale;
-    store(args.copy, team.index, feature, args.copy.row_stride, values);
+    store(args.copy, group.index, feature, args.copy.row_stride, values);
   };
   if (args.inverse_norms == nullptr) {
 #pragma unroll 2
-    for (int at = team.begin; at < team.end; at += team.size * kStep) write(at, load(at));
+    for (int at = group.begin; at < group.end; at += group.size * kStep) write(at, load(at));
     return;
   }
   const auto finish = [&](A square_sum) {
     scale = inverse_norm(square_sum);
-    if (team.begin == 0) static_cast<A*>(args.inverse_norms)[team.index] = scale;
+    if (group.begin == 0) static_cast<A*>(args.inverse_norms)[group.index] = scale;
   };
-  team.reduce_then_write<A>(
+  group.reduce_then_write<A>(
       load, [](const Values<A>& values) { return dot(values, values); }, finish, write);
 }
 
 // Normalisation drops the radial part of a gradient g: g - u (u . g), for the unit vector u.
 template <class Raw, class T>
-__global__ void __launch_bounds__(kThreads) finish_classes(FinishClasses args, int team_bits) {
+__global__ void __launch_bounds__(kClassThreads)
+    finish_classes(FinishClasses args, int group_bits) {
   using A = Accumulator<T>;
   struct Both {
     Values<A> raw;
     Values<A> vector;
   };
-  const Team team(team_bits, args.slab.count, args.features);
+  const LaneGroup group(group_bits, args.slab.count, args.features);
   const bool cosine = args.inverse_norms != nullptr;
   const A inverse =
-      cosine && team.end > 0 ? static_cast<const A*>(args.inverse_norms)[team.index] : 1;
+      cosine && group.end > 0 ? static_cast<const A*>(args.inverse_norms)[group.index] : 1;
   A factor = args.factor != nullptr ? *static_cast<const A*>(args.factor) : 1;
   if (args.normalized) factor *= inverse;
   const bool projects = cosine && !is_clamped(inverse);
   A radial = 0;
-  team.reduce_then_write<A>(
+  group.reduce_then_write<A>(
       [&](int feature) {
-        return Both{load_dense<A, Raw>(args.raw, team.index, feature),
-                    load_dense<A, T>(args.vectors, team.index, feature)};
+        return Both{load_dense<A, Raw>(args.raw, group.index, feature),
+                    load_dense<A, T>(args.vectors, group.index, feature)};
       },
       [](const Both& both) { return dot(both.raw, both.vector); },
       [&](A sum) { radial = args.normalized ? sum : sum * inverse * inverse; },
@@ -175,15 +177,16 @@ __global__ void __launch_bounds__(kThreads) finish_classes(FinishClasses args, i
         for (int i = 0; i < kStep; ++i) {
           both.raw.at[i] = factor * (both.raw.at[i] - (projects ? radial * both.vector.at[i] : 0));
         }
-        store(args.out, args.slab.first + team.index, feature, args.features, both.raw);
+        store(args.out, args.slab.first + group.index, feature, args.features, both.raw);
       });
 }
 
 template <class Args>
-void start_teams(void (*kernel)(Args, int), const Args& args, const CudaContext& context) {
+void start_groups(void (*kernel)(Args, int), const Args& args, const CudaContext& context) {
   int bits = 0;
   while ((1 << bits) < kWarpSize && (kHeldSteps * kStep << bits) < args.features) ++bits;
-  start_kernel(kernel, ceil_div(args.slab.count << bits, kThreads), kThreads, context, args, bits);
+  start_kernel(kernel, ceil_div(args.slab.count << bits, kClassThreads), kClassThreads, context,
+               args, bits);
 }
 
 }  // namespace
@@ -197,8 +200,8 @@ void cuda_kernel(const fc_softmax::PrepareClasses& args, const CudaContext& cont
                      args.features > 0 && args.features % kStep == 0 &&
                      reinterpret_cast<uintptr_t>(weight.data) % 16 == 0;
   dispatch_floating(weight.dtype, [&]<class T>(T) {
-    start_teams(dense ? prepare_classes<T, true> : prepare_classes<Accumulator<T>, false>, args,
-                context);
+    start_groups(dense ? prepare_classes<T, true> : prepare_classes<Accumulator<T>, false>, args,
+                 context);
   });
 }
 
@@ -207,7 +210,7 @@ void cuda_kernel(const fc_softmax::FinishClasses& args, const CudaContext& conte
   using namespace fc_softmax;
   dispatch_floating(args.vectors.dtype, [&]<class T>(T) {
     const bool narrow = args.raw.dtype == args.vectors.dtype;
-    start_teams(narrow ? finish_classes<T, T> : finish_classes<Accumulator<T>, T>, args, context);
+    start_groups(narrow ? finish_classes<T, T> : finish_classes<Accumulator<T>, T>, args, context);
   });
 }
 

@@ -1,10 +1,14 @@
-// The fused passes between cuBLAS's products in a GPU's sweep (see sweep.h).
+// The fused passes between cuBLAS's GEMMs in a GPU's sweep.
 //
-// A slab is a range of classes. Its tile is [rows, classes] in the products' dtype, with rows
-// padded to 16 bytes. Untyped arrays hold the accumulator's type, and are null when absent.
-// Per-class arrays begin at the slab's first class, and are padded to a multiple of kSlabStep.
+// A slab is a range of classes. Its scores are the [rows, classes] dot products in the GEMMs'
+// dtype, with rows padded to 16 bytes. Backward puts their gradients into a matrix of the same
+// form.
+//
+// Untyped arrays hold the accumulator's type, and are null when absent. Per-class arrays begin at
+// the slab's first class, and are padded to a multiple of kSlabStep.
 #pragma once
 
+#include "fc_softmax/cuda/tuning.h"
 #include "fc_softmax/math.h"
 #include "fc_softmax/matrix.h"
 
@@ -19,8 +23,8 @@ struct Slab {
   int64_t end() const { return first + count; }
 };
 
-// Finds the slab's inverse norms, or copies its vectors for the products, or both. In that case
-// the copies are normalised.
+// Finds the slab's inverse norms, or copies its vectors for the GEMMs. If it does both, the copies
+// are normalised.
 struct PrepareClasses {
   Slab slab;
   Matrix weight;
@@ -29,10 +33,10 @@ struct PrepareClasses {
   Matrix copy;
 };
 
-// logit = softcap(scale * class_scale * tile + bias)
-struct TileLogits {
+// logit = softcap(scale * class_scale * scores + bias)
+struct SlabLogits {
   Slab slab;
-  Matrix tile;
+  Matrix scores;
   int64_t rows;
   const int64_t* columns;
   double scale;
@@ -42,19 +46,20 @@ struct TileLogits {
   Formula formula;
 };
 
-// Merges the tile into the rows' RowStats.
-struct TileStats : TileLogits {
+// Merges the slab's logits into the rows' RowStats. For topk, it stores them over the scores.
+struct SlabStats : SlabLogits {
   void* stats;
   bool store_logits;
 };
 
-// Writes the gradient by the tile's entries. `out` may be the tile itself.
-struct TileGrad : TileLogits {
+// Writes the gradient by the scores. `out` may be the scores themselves.
+struct SlabGrad : SlabLogits {
   const void* row_grads;
   Matrix out;
 };
 
-// From the gradient by the vectors that the products read, to the weight's. `raw` may be `out`.
+// Turns `raw`, the gradient by the vectors that the GEMMs read, into the weight's: it undoes their
+// normalisation, and multiplies by `factor`. `raw` may be `out`.
 struct FinishClasses {
   Slab slab;
   Matrix raw;
@@ -70,7 +75,7 @@ struct FinishClasses {
 
 namespace torch_ext {
 TE_DECLARE_CUDA_KERNEL(fc_softmax::PrepareClasses);
-TE_DECLARE_CUDA_KERNEL(fc_softmax::TileStats);
-TE_DECLARE_CUDA_KERNEL(fc_softmax::TileGrad);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::SlabStats);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::SlabGrad);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::FinishClasses);
 }  // namespace torch_ext

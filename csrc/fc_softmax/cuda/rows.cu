@@ -1,12 +1,14 @@
 // Runs the row kernels on a GPU: a warp or a thread per item.
 #include "core/cuda_helpers.h"
 #include "fc_softmax/cuda/target_kernels.h"
+#include "fc_softmax/cuda/tuning.h"
 
 namespace torch_ext {
 namespace {
 
-constexpr int kThreads = 128;
+using fc_softmax::kLoadsInFlight, fc_softmax::kRowThreads;
 
+// Spreads the loops of one item over a warp's lanes.
 struct Warp {
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
   __device__ static bool is_first() { return lane() == 0; }
@@ -15,20 +17,20 @@ struct Warp {
     CUDA_KERNEL_ASSERT(in_range && "fc_softmax_loss: a target is not a class id");
   }
 
-  // Computes a few values before it uses any, so that their loads overlap.
+  // Calls use(i, value(i)) for each i in [begin, end).
   template <class Value, class Use>
   __device__ __forceinline__ static void each(int64_t begin, int64_t end, const Value& value,
                                               const Use& use) {
-    constexpr int kBatch = 4;
 #pragma unroll 1
-    for (int64_t first = begin + lane(); first < end; first += int64_t{kBatch} * kWarpSize) {
-      decltype(value(0)) values[kBatch];
+    for (int64_t first = begin + lane(); first < end;
+         first += int64_t{kLoadsInFlight} * kWarpSize) {
+      decltype(value(0)) values[kLoadsInFlight];
 #pragma unroll
-      for (int64_t k = 0; k < kBatch; ++k) {
+      for (int64_t k = 0; k < kLoadsInFlight; ++k) {
         values[k] = value(first + k * kWarpSize < end ? first + k * kWarpSize : first);
       }
 #pragma unroll
-      for (int64_t k = 0; k < kBatch; ++k) {
+      for (int64_t k = 0; k < kLoadsInFlight; ++k) {
         if (first + k * kWarpSize < end) use(first + k * kWarpSize, values[k]);
       }
     }
@@ -49,13 +51,13 @@ struct Warp {
 };
 
 template <class Kernel>
-constexpr int kItemsPerBlock = Kernel::kWide ? kThreads / kWarpSize : kThreads;
+constexpr int kItemsPerBlock = Kernel::kWarpPerItem ? kRowThreads / kWarpSize : kRowThreads;
 
 template <class A, class Kernel>
-__global__ void __launch_bounds__(kThreads) row_kernel(Kernel kernel) {
+__global__ void __launch_bounds__(kRowThreads) row_kernel(Kernel kernel) {
   constexpr int64_t kItems = kItemsPerBlock<Kernel>;
-  for (int64_t item = blockIdx.x * kItems + threadIdx.x / (kThreads / kItems); item < kernel.items;
-       item += gridDim.x * kItems) {
+  for (int64_t item = blockIdx.x * kItems + threadIdx.x / (kRowThreads / kItems);
+       item < kernel.items; item += gridDim.x * kItems) {
     kernel.template run<A, Warp>(item);
   }
 }
@@ -63,7 +65,8 @@ __global__ void __launch_bounds__(kThreads) row_kernel(Kernel kernel) {
 template <class Kernel>
 void run_items(const Kernel& kernel, const CudaContext& context) {
   start_kernel(kernel.is_double ? row_kernel<double, Kernel> : row_kernel<float, Kernel>,
-               grid_size(kernel.items, kItemsPerBlock<Kernel>, context), kThreads, context, kernel);
+               grid_size(kernel.items, kItemsPerBlock<Kernel>, context), kRowThreads, context,
+               kernel);
 }
 
 }  // namespace

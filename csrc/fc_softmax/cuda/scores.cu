@@ -1,5 +1,5 @@
-// The passes over a slab's tile. A thread handles 16 bytes of a few rows at a time, so that the
-// classes' factors are read once for all of them.
+// The passes over a slab's [rows, classes] scores. A thread takes 16 bytes of neighbouring classes
+// from a few rows at a time.
 #include "core/cuda_helpers.h"
 #include "core/store_pack.h"
 #include "fc_softmax/cuda/kernels.h"
@@ -16,14 +16,14 @@ __device__ __forceinline__ A exp_for(A x) {
   return std::exp(x);
 }
 
-// A pack's worth of classes. kPlain: there are no factors, no softcap and no smoothing.
+// The classes behind one thread's 16 bytes. kPlain: there is no scale, bias, softcap or smoothing.
 template <class T, bool kPlain>
 struct Classes {
   using A = Accumulator<T>;
   static constexpr int kSize = Pack<T>::kSize;
   using Values = Pack<A, kSize>;
 
-  __device__ Classes(const TileLogits& args, int64_t begin)
+  __device__ Classes(const SlabLogits& args, int64_t begin)
       : begin(begin), count(static_cast<int>(std::min<int64_t>(args.slab.count - begin, +kSize))) {
     if constexpr (!kPlain) {
       scale = load(args.class_scale, 1);
@@ -43,8 +43,9 @@ struct Classes {
     return values;
   }
 
-  __device__ Pack<T>* in(const Matrix& tile, int64_t row) const {
-    return reinterpret_cast<Pack<T>*>(static_cast<T*>(tile.data) + row * tile.row_stride + begin);
+  __device__ Pack<T>* in(const Matrix& scores, int64_t row) const {
+    return reinterpret_cast<Pack<T>*>(static_cast<T*>(scores.data) + row * scores.row_stride +
+                                      begin);
   }
 
   __device__ Values logits(const Pack<T>& dots) const {
@@ -94,11 +95,11 @@ struct Classes {
     stats.weight_sum += weight_sum;
   }
 
-  __device__ void store(const Matrix& tile, int64_t row, const Values& values) const {
+  __device__ void store(const Matrix& scores, int64_t row, const Values& values) const {
     Pack<T> pack;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) pack.values[i] = values.values[i];
-    store_pack(in(tile, row)->values, pack);
+    store_pack(in(scores, row)->values, pack);
   }
 
   int64_t begin;
@@ -109,9 +110,6 @@ struct Classes {
   Values weight{};
 };
 
-constexpr int kStatsThreads = 512;
-constexpr int kStatsRows = 2;
-
 template <class A>
 __device__ RowStats<A> merge_across_warp(RowStats<A> stats) {
   const A max = warp_reduce(stats.max, [](A a, A b) { return a > b ? a : b; });
@@ -119,9 +117,10 @@ __device__ RowStats<A> merge_across_warp(RowStats<A> stats) {
           warp_sum(stats.gap_sum_below(max)), warp_sum(stats.weight_sum)};
 }
 
-// A block takes whole rows, and each thread keeps a running maximum, so the tile is read once.
+// A thread block takes kStatsRows whole rows. Each thread runs an online softmax over its classes,
+// so the scores are read once. The threads' RowStats are merged by warp, and then across warps.
 template <class T, bool kPlain>
-__global__ void __launch_bounds__(kStatsThreads) tile_stats(TileStats args) {
+__global__ void __launch_bounds__(kStatsThreads) slab_stats(SlabStats args) {
   using Some = Classes<T, kPlain>;
   using A = typename Some::A;
   int64_t rows[kStatsRows];
@@ -139,11 +138,11 @@ __global__ void __launch_bounds__(kStatsThreads) tile_stats(TileStats args) {
     const Some classes(args, begin);
     Pack<T> dots[kStatsRows];
 #pragma unroll
-    for (int r = 0; r < kStatsRows; ++r) dots[r] = *classes.in(args.tile, rows[r]);
+    for (int r = 0; r < kStatsRows; ++r) dots[r] = *classes.in(args.scores, rows[r]);
 #pragma unroll
     for (int r = 0; r < kStatsRows; ++r) {
       auto logits = classes.logits(dots[r]);
-      if (!kPlain && args.store_logits) classes.store(args.tile, rows[r], logits);
+      if (!kPlain && args.store_logits) classes.store(args.scores, rows[r], logits);
       classes.exclude(logits, targets[r], kMasked<A>);
       A max = stats[r].max;
 #pragma unroll
@@ -181,11 +180,9 @@ __global__ void __launch_bounds__(kStatsThreads) tile_stats(TileStats args) {
   if (lane == 0) static_cast<RowStats<A>*>(args.stats)[first_row + warp].merge(merged);
 }
 
-constexpr int kGradThreads = 256;
-constexpr int kGradRows = 4;
-
+// The grid's x runs along the classes, and its y along the rows.
 template <class T, bool kPlain>
-__global__ void __launch_bounds__(kGradThreads) tile_grad(TileGrad args) {
+__global__ void __launch_bounds__(kGradThreads) slab_grad(SlabGrad args) {
   using Some = Classes<T, kPlain>;
   using A = typename Some::A;
   const int64_t begin = (int64_t{blockIdx.x} * kGradThreads + threadIdx.x) * Some::kSize;
@@ -199,7 +196,7 @@ __global__ void __launch_bounds__(kGradThreads) tile_grad(TileGrad args) {
 #pragma unroll
     for (int r = 0; r < kGradRows; ++r) {
       const int64_t row = std::min(first_row + r, args.rows - 1);
-      dots[r] = *classes.in(args.tile, row);
+      dots[r] = *classes.in(args.scores, row);
       grads[r] = static_cast<const RowGrad<A>*>(args.row_grads)[row];
       targets[r] = args.columns[row] - args.slab.first;
     }
@@ -223,7 +220,7 @@ __global__ void __launch_bounds__(kGradThreads) tile_grad(TileGrad args) {
   }
 }
 
-bool is_plain(const TileLogits& args) {
+bool is_plain(const SlabLogits& args) {
   const Formula& formula = args.formula;
   return args.bias == nullptr && formula.cosine_scale == 0 && formula.softcap == 0 &&
          formula.label_smoothing == 0;
@@ -233,22 +230,23 @@ bool is_plain(const TileLogits& args) {
 }  // namespace fc_softmax
 
 template <>
-void cuda_kernel(const fc_softmax::TileStats& args, const CudaContext& context) {
+void cuda_kernel(const fc_softmax::SlabStats& args, const CudaContext& context) {
   using namespace fc_softmax;
-  dispatch_floating(args.tile.dtype, [&]<class T>(T) {
-    start_kernel(is_plain(args) ? tile_stats<T, true> : tile_stats<T, false>,
+  dispatch_floating(args.scores.dtype, [&]<class T>(T) {
+    start_kernel(is_plain(args) ? slab_stats<T, true> : slab_stats<T, false>,
                  ceil_div(args.rows, kStatsRows), kStatsThreads, context, args);
   });
 }
 
 template <>
-void cuda_kernel(const fc_softmax::TileGrad& args, const CudaContext& context) {
+void cuda_kernel(const fc_softmax::SlabGrad& args, const CudaContext& context) {
   using namespace fc_softmax;
-  dispatch_floating(args.tile.dtype, [&]<class T>(T) {
+  dispatch_floating(args.scores.dtype, [&]<class T>(T) {
     const int64_t across = ceil_div(args.slab.count, kGradThreads * Pack<T>::kSize);
-    const int64_t down = std::min(ceil_div(args.rows, kGradRows),
-                                  ceil_div(int64_t{context.multiprocessors} * 128, across));
-    start_kernel(is_plain(args) ? tile_grad<T, true> : tile_grad<T, false>, dim3(across, down),
+    const int64_t down =
+        std::min(ceil_div(args.rows, kGradRows),
+                 ceil_div(int64_t{context.multiprocessors} * kGradBlocksPerSm, across));
+    start_kernel(is_plain(args) ? slab_grad<T, true> : slab_grad<T, false>, dim3(across, down),
                  kGradThreads, context, args);
   });
 }

@@ -7,20 +7,18 @@
 
 #include "core/allocate.h"
 #include "core/launch.h"
-#include "fc_softmax/cuda/sm90/kernels.h"
+#include "fc_softmax/cuda/sm90/tuning.h"
 
 namespace torch_ext::fc_softmax {
 namespace {
 
 constexpr int64_t kAlignment = 128;
-// Products on slabs this large run at full speed.
-constexpr int64_t kMaxScratch = int64_t{2} << 30;
 
 int64_t size_of(ScalarType dtype) {
   return static_cast<int64_t>(c10::elementSize(dtype));
 }
 
-// Whether PyTorch refuses a product of this dtype with a float32 result.
+// Whether PyTorch refuses a GEMM of this dtype with a float32 result.
 bool needs_float32_factors(ScalarType dtype, c10::Device device) {
   if (dtype == ScalarType::Half) return at::globalContext().allowFP16AccumulationCuBLAS();
   return dtype == ScalarType::BFloat16 && cuda_context(device).compute_capability < 80;
@@ -28,7 +26,7 @@ bool needs_float32_factors(ScalarType dtype, c10::Device device) {
 
 }  // namespace
 
-void multiply_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate) {
+void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate) {
   const int beta = accumulate ? 1 : 0;
   if (out.scalar_type() == a.scalar_type()) {
     at::addmm_out(out, out, a, b, beta);
@@ -44,26 +42,28 @@ KeptSizes::KeptSizes(const c10::SymInt& rows, const c10::SymInt& classes, const 
     : padded_classes((classes + kSlabStep - 1) / kSlabStep * kSlabStep) {
   const int64_t features = weight.sym_size(1).guard_int(__FILE__, __LINE__);
   const bool cosine = options.formula.cosine_scale != 0;
-  // float16 has no room for the inverse norms in the gradient's tile, and with few features a
-  // normalised copy costs less than scaling every logit.
+  // Whether cosines are taken with a normalised copy of the weight. In float16, the scores'
+  // gradients times the inverse norms could overflow. With few features, the copy costs less than
+  // scaling every logit.
   const bool normalizes =
-      options.product_dtype == ScalarType::Half ||
-      (options.product_dtype == ScalarType::BFloat16 && features <= hopper::kMaxFusedFeatures);
-  copies_weight = weight.scalar_type() != options.product_dtype || options.sample_rate < 1 ||
+      options.gemm_dtype == ScalarType::Half ||
+      (options.gemm_dtype == ScalarType::BFloat16 && features <= sm90::kMaxFusedFeatures);
+  copies_weight = weight.scalar_type() != options.gemm_dtype || options.sample_rate < 1 ||
                   features % kFeatureStep != 0 || !weight.is_contiguous() ||
                   weight.sym_storage_offset() % kFeatureStep != 0 || (cosine && normalizes);
   const auto workspace = static_cast<int64_t>(options.workspace_bytes);
   norms = padded_classes * (cosine ? size_of(options.accumulator_dtype()) : 0);
-  copy = padded_classes * round_up(features, kFeatureStep) * size_of(options.product_dtype);
+  copy = padded_classes * round_up(features, kFeatureStep) * size_of(options.gemm_dtype);
   if (!copies_weight || copy > workspace / 2) copy = 0;
-  scratch = std::min(workspace / 4, kMaxScratch);
+  scratch = std::min(workspace / kScratchDivisor, kMaxScratchBytes);
   const c10::SymInt room = workspace - scratch;
-  const c10::SymInt logits = (rows * padded_classes * size_of(options.product_dtype)).min(room);
-  // A kept byte of logits saves `features` flops, and one of the copy three bytes of traffic. The
-  // two are worth about as much at the widest that Hopper's kernels take, and those need the copy.
-  // Beyond, it stays only if the logits leave room. A branch on the rows would fix them in a trace.
-  if (copy > 0 && features > hopper::kMaxFeatures) copy *= ((room - logits) / copy).min(1);
-  tile = logits.min(room - copy);
+  const c10::SymInt logits = (rows * padded_classes * size_of(options.gemm_dtype)).min(room);
+  // The copy and the scores compete for the room. A kept byte of scores saves `features` flops, and
+  // a kept byte of the copy three bytes of traffic. Up to the widest vectors that Hopper's kernels
+  // take, the copy is worth more, and those kernels need it. Beyond, it is kept only if all scores
+  // fit too. That is arithmetic, as a branch would fix the number of rows in a trace.
+  if (copy > 0 && features > sm90::kMaxFeatures) copy *= ((room - logits) / copy).min(1);
+  scores = logits.min(room - copy);
 }
 
 Slabs::Slabs(const SweepInputs& inputs)
@@ -79,7 +79,7 @@ Slabs::Slabs(const SweepInputs& inputs)
     if (!inverse_norms_.defined()) inverse_norms_ = allocate({padded}, accumulator);
     if (!prepared_) inverse_norms_.slice(0, inputs.classes()).zero_();
   }
-  if (sizes_.copy > 0) kept_copy_ = take({padded, inputs.operand.size(1)}, options.product_dtype);
+  if (sizes_.copy > 0) kept_copy_ = take({padded, inputs.gemm_input.size(1)}, options.gemm_dtype);
   const auto pad = [&](const at::Tensor& values) {
     return values.defined() ? at::constant_pad_nd(values, {0, padded - inputs.classes()}) : values;
   };
@@ -88,21 +88,22 @@ Slabs::Slabs(const SweepInputs& inputs)
 }
 
 std::vector<Slab> Slabs::cut(Slab range, int64_t entry_bytes) const {
-  // Beside its tile, a class may need a copy of its vector, and room for its raw gradient.
-  const ScalarType dtype = inputs.options.product_dtype;
+  // Beside its scores, a class may need a copy of its vector, and room for its raw gradient.
+  const ScalarType dtype = inputs.options.gemm_dtype;
   int64_t vector_bytes = has_all_vectors() ? 0 : size_of(dtype);
-  if (!takes_products(inputs.weight.scalar_type())) vector_bytes += accumulator.dtype().itemsize();
+  if (!gemm_can_write(inputs.weight.scalar_type())) vector_bytes += accumulator.dtype().itemsize();
   if (entry_bytes > 0 && needs_float32_factors(dtype, inputs.weight.device())) {
     entry_bytes += size_of(at::kFloat);
     vector_bytes += size_of(at::kFloat);
   }
-  const int64_t class_bytes = inputs.rows() * entry_bytes + inputs.operand.size(1) * vector_bytes;
+  const int64_t class_bytes =
+      inputs.rows() * entry_bytes + inputs.gemm_input.size(1) * vector_bytes;
   const int64_t allowance =
       class_bytes == 0 ? range.count + kSlabStep : sizes_.scratch.expect_int() / class_bytes;
   const int64_t widest = std::max(allowance / kSlabStep, int64_t{1}) * kSlabStep;
   std::vector<Slab> slabs;
-  // cuBLAS is five times slower on an odd number of classes, so those get a small slab of their
-  // own.
+  // cuBLAS is five times slower on a number of classes that is no multiple of 8, so the last few
+  // get a small slab of their own.
   const int64_t odd = range.count % kFeatureStep == 0 ? 0 : range.count % kSlabStep;
   for (int64_t first = range.first; first < range.end() - odd; first = slabs.back().end()) {
     const int64_t left = range.end() - odd - first;
@@ -121,11 +122,11 @@ at::Tensor Slabs::take(c10::IntArrayRef sizes, ScalarType dtype) {
   return part;
 }
 
-at::Tensor Slabs::take_tile() {
-  const ScalarType dtype = inputs.options.product_dtype;
+at::Tensor Slabs::take_scores() {
+  const ScalarType dtype = inputs.options.gemm_dtype;
   const int64_t room = (inputs.kept.numel() - taken_) / (inputs.rows() * size_of(dtype));
   const int64_t width = std::min(room / kSlabStep * kSlabStep, sizes_.padded_classes.expect_int());
-  if (width <= 0) return inputs.operand.new_empty({inputs.rows(), 0});
+  if (width <= 0) return inputs.gemm_input.new_empty({inputs.rows(), 0});
   return take({inputs.rows(), width}, dtype).slice(1, 0, inputs.classes());
 }
 
@@ -134,7 +135,7 @@ at::Tensor Slabs::vectors(Slab slab) {
   if (sizes_.copies_weight) {
     copy = kept_copy_.defined()
                ? kept_copy_.narrow(0, slab.first, slab.count)
-               : allocate({slab.count, inputs.operand.size(1)}, inputs.operand.options());
+               : allocate({slab.count, inputs.gemm_input.size(1)}, inputs.gemm_input.options());
   }
   const bool up_to_date = prepared_ && has_all_vectors();
   if (!up_to_date && (copy.defined() || inverse_norms_.defined())) {
@@ -145,15 +146,15 @@ at::Tensor Slabs::vectors(Slab slab) {
   return copy.defined() ? copy : inputs.weight.narrow(0, slab.first, slab.count);
 }
 
-at::Tensor Slabs::scratch_tile(Slab slab, ScalarType dtype) const {
+at::Tensor Slabs::scratch_scores(Slab slab, ScalarType dtype) const {
   return allocate({inputs.rows(), round_up(slab.count, kSlabStep)}, accumulator.dtype(dtype))
       .narrow(1, 0, slab.count);
 }
 
-TileLogits Slabs::logits(Slab slab, const at::Tensor& tile) const {
+SlabLogits Slabs::logits(Slab slab, const at::Tensor& scores) const {
   const Formula& formula = inputs.options.formula;
   return {.slab = slab,
-          .tile = matrix_of(tile),
+          .scores = matrix_of(scores),
           .rows = inputs.rows(),
           .columns = inputs.columns.const_data_ptr<int64_t>(),
           .scale = formula.cosine_scale != 0 ? formula.cosine_scale : 1,
@@ -163,19 +164,19 @@ TileLogits Slabs::logits(Slab slab, const at::Tensor& tile) const {
           .formula = formula};
 }
 
-void Slabs::add_grads(Slab slab, const at::Tensor& grad_tile, const at::Tensor& vectors,
+void Slabs::add_grads(Slab slab, const at::Tensor& grad_scores, const at::Tensor& vectors,
                       const at::Tensor& rows, const SweepGrads& grads) const {
-  if (grads.operand.defined()) multiply_into(grads.operand, grad_tile, vectors, slab.first > 0);
+  if (grads.gemm_input.defined()) gemm_into(grads.gemm_input, grad_scores, vectors, slab.first > 0);
   if (grads.bias.defined()) {
     at::Tensor sums = grads.bias.narrow(0, slab.first, slab.count);
-    at::sum_out(sums, grad_tile, 0, false, sums.scalar_type());
+    at::sum_out(sums, grad_scores, 0, false, sums.scalar_type());
   }
   if (!grads.weight.defined()) return;
-  const bool in_place = takes_products(grads.weight.scalar_type());
+  const bool in_place = gemm_can_write(grads.weight.scalar_type());
   const at::Tensor raw = in_place ? grads.weight.narrow(0, slab.first, slab.count)
                                   : allocate({slab.count, rows.size(1)}, accumulator);
-  multiply_into(raw, grad_tile.t(), rows);
-  if (in_place && !inverse_norms_.defined() && !inverse_gain_.defined()) return;
+  gemm_into(raw, grad_scores.t(), rows);
+  if (in_place && !inverse_norms_.defined() && !inverse_grad_scale_.defined()) return;
   FinishClasses args = finish(slab, vectors, grads.weight);
   args.raw = matrix_of(raw);
   launch_cuda(raw.device(), args);
@@ -188,12 +189,12 @@ FinishClasses Slabs::finish(Slab slab, const at::Tensor& vectors,
           .features = inputs.features(),
           .inverse_norms = at_slab(inverse_norms_, slab),
           .normalized = sizes_.copies_weight,
-          .factor = data_or_null(inverse_gain_),
+          .factor = data_or_null(inverse_grad_scale_),
           .out = matrix_of(grad_weight, inputs.sample)};
 }
 
-at::Tensor Slabs::apply_gain(const at::Tensor& row_grads) {
-  if (inputs.options.product_dtype != ScalarType::Half) return row_grads;
+at::Tensor Slabs::scale_grads(const at::Tensor& row_grads) {
+  if (inputs.options.gemm_dtype != ScalarType::Half) return row_grads;
   constexpr int64_t kSoftmax = offsetof(RowGrad<float>, softmax) / sizeof(float);
   constexpr int64_t kSmoothing = offsetof(RowGrad<float>, smoothing) / sizeof(float);
   constexpr double kLargestEntry = 32768;
@@ -201,22 +202,22 @@ at::Tensor Slabs::apply_gain(const at::Tensor& row_grads) {
   at::Tensor smoothing = largest[kSmoothing];
   if (class_weight_.defined()) smoothing = smoothing.mul(class_weight_.abs().amax());
   const double scale = std::max(inputs.options.formula.cosine_scale, 1.0);
-  inverse_gain_ = largest[kSoftmax].add(smoothing).mul_(scale / kLargestEntry).clamp_min_(1e-30);
-  at::Tensor gained = row_grads.clone();
-  gained.slice(1, kSoftmax, kSmoothing + 1).div_(inverse_gain_);
-  return gained;
+  inverse_grad_scale_ =
+      largest[kSoftmax].add(smoothing).mul_(scale / kLargestEntry).clamp_min_(1e-30);
+  at::Tensor scaled = row_grads.clone();
+  scaled.slice(1, kSoftmax, kSmoothing + 1).div_(inverse_grad_scale_);
+  return scaled;
 }
 
-void Slabs::remove_gain(const SweepGrads& grads) const {
-  for (const at::Tensor& grad : {grads.operand, grads.bias}) {
-    if (grad.defined() && inverse_gain_.defined()) grad.mul_(inverse_gain_);
+void Slabs::unscale_grads(const SweepGrads& grads) const {
+  for (const at::Tensor& grad : {grads.gemm_input, grads.bias}) {
+    if (grad.defined() && inverse_grad_scale_.defined()) grad.mul_(inverse_grad_scale_);
   }
 }
 
-bool Slabs::takes_products(ScalarType grad_dtype) const {
-  const bool both_bfloat16 =
-      grad_dtype == at::kBFloat16 && inputs.options.product_dtype == grad_dtype;
-  return !inputs.sample.defined() && inputs.features() == inputs.operand.size(1) &&
+bool Slabs::gemm_can_write(ScalarType grad_dtype) const {
+  const bool both_bfloat16 = grad_dtype == at::kBFloat16 && inputs.options.gemm_dtype == grad_dtype;
+  return !inputs.sample.defined() && inputs.features() == inputs.gemm_input.size(1) &&
          (grad_dtype == accumulator.dtype() || both_bfloat16);
 }
 

@@ -1,19 +1,21 @@
-// The sweep for any GPU: cuBLAS on slabs, and one pass over each tile per direction. Forward keeps
-// the dot products of as many classes as the workspace holds.
+// The sweep for any GPU. For each slab of classes, cuBLAS makes the scores and one kernel passes
+// over them. Forward keeps the scores of as many classes as the workspace holds, and backward
+// recomputes the rest. Where Hopper's kernels apply, they replace these steps.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
+#include "core/allocate.h"
 #include "core/launch.h"
 #include "fc_softmax/cuda/sm90/sweep.h"
-#include "fc_softmax/cuda/targets.h"
+#include "fc_softmax/cuda/target_kernels.h"
 
 namespace torch_ext::fc_softmax {
 namespace {
 
-// Calls body(slab, kept tile); the tile is undefined for the slabs that are not kept.
+// Calls body(slab, its kept scores), which are undefined for the slabs that are not kept.
 template <class Body>
 void for_each_slab(Slabs& slabs, const Body& body) {
-  const at::Tensor kept = slabs.take_tile();
+  const at::Tensor kept = slabs.take_scores();
   const int64_t count = kept.size(1);
   for (const Slab slab : slabs.cut({0, count}, kept.element_size())) {
     body(slab, kept.narrow(1, slab.first, slab.count));
@@ -23,49 +25,97 @@ void for_each_slab(Slabs& slabs, const Body& body) {
   }
 }
 
-// The best of a row lie in the groups with the best maxima, so only those need sorting out.
-BestLogits best_of_tile(const at::Tensor& logits, int64_t count) {
-  constexpr int64_t kGroup = 128;
+// The `count` largest of each row of `logits`, unsorted. They lie in the groups with the largest
+// maxima, so only those groups are searched.
+BestLogits best_of_rows(const at::Tensor& logits, int64_t count) {
   const int64_t rows = logits.size(0);
-  const int64_t groups = logits.size(1) / kGroup;
-  if (groups < 8 * count) {
+  const int64_t groups = logits.size(1) / kTopkGroup;
+  if (groups < kTopkGroupsPerResult * count) {
     const auto [best, columns] = logits.topk(std::min(count, logits.size(1)), 1, true, false);
     return {best, columns};
   }
-  const at::Tensor maxima = logits.narrow(1, 0, groups * kGroup).unflatten(1, {-1, kGroup}).amax(2);
+  const at::Tensor maxima =
+      logits.narrow(1, 0, groups * kTopkGroup).unflatten(1, {-1, kTopkGroup}).amax(2);
   const at::Tensor chosen = std::get<1>(maxima.topk(count, 1, true, false)).unsqueeze(2);
-  const at::Tensor columns =
-      at::cat({at::arange(kGroup, chosen.options()).add(chosen, kGroup).flatten(1),
-               at::arange(groups * kGroup, logits.size(1), chosen.options()).expand({rows, -1})},
-              1);
+  const at::Tensor columns = at::cat(
+      {at::arange(kTopkGroup, chosen.options()).add(chosen, kTopkGroup).flatten(1),
+       at::arange(groups * kTopkGroup, logits.size(1), chosen.options()).expand({rows, -1})},
+      1);
   const auto [best, places] = logits.gather(1, columns).topk(count, 1, true, false);
   return {best, columns.gather(1, places)};
 }
 
-class SlabSweeper final : public Sweep {
+TargetPairs pairs_of(const SweepInputs& inputs) {
+  return {matrix_of(inputs.input),   matrix_of(inputs.weight, inputs.sample),
+          data_or_null(inputs.bias), inputs.features(),
+          inputs.options.formula,    inputs.phase == Phase::Forward};
+}
+
+// Room for the slabs' part of `grads`.
+SweepGrads allocate_sweep_grads(const SweepInputs& inputs, const LayerGrads& grads) {
+  const at::TensorOptions accumulator = inputs.accumulator();
+  SweepGrads swept{.weight = grads.weight, .bias = grads.bias};
+  if (grads.input.defined())
+    swept.gemm_input = allocate(inputs.gemm_input.sym_sizes(), accumulator);
+  // With several rows per class, the targets' terms cancel much of the sweep's, which must not
+  // have been rounded by then. Such a weight is no larger than twice the input.
+  const bool cancels = inputs.weight.size(0) <= 2 * inputs.rows();
+  if (cancels && grads.weight.defined() && grads.weight.dtype() != accumulator.dtype()) {
+    swept.weight = allocate(inputs.weight.sym_sizes(), accumulator);
+    if (inputs.sample.defined()) swept.weight.zero_();
+  }
+  return swept;
+}
+
+// Completes `grads`: adds the targets' terms to the slabs' part.
+void add_targets(const SweepInputs& inputs, const at::Tensor& row_grads, const SweepGrads& swept,
+                 const LayerGrads& grads) {
+  const int64_t rows = inputs.rows();
+  const TargetPairs pairs = pairs_of(inputs);
+  const at::Tensor terms = allocate({rows, 2}, inputs.accumulator());
+  launch_cuda(terms.device(),
+              FinishRows{inputs.items(rows), pairs, inputs.columns.const_data_ptr<int64_t>(),
+                         row_grads.const_data_ptr(), matrix_of(swept.gemm_input),
+                         grads.input_factor, matrix_of(grads.input), terms.data_ptr()});
+  if (!swept.weight.defined() && !swept.bias.defined()) return;
+  const auto [columns, order] = inputs.columns.sort(/*stable=*/true, 0, false);
+  const int64_t spans = std::max<int64_t>(ceil_div(inputs.features(), AddTargetGrads::kSpan), 1);
+  launch_cuda(
+      terms.device(),
+      AddTargetGrads{inputs.items(rows * spans), pairs, rows, columns.const_data_ptr<int64_t>(),
+                     order.const_data_ptr<int64_t>(), terms.const_data_ptr(),
+                     matrix_of(swept.weight, inputs.sample), data_or_null(swept.bias)});
+  if (!swept.weight.is_same(grads.weight)) grads.weight.copy_(swept.weight);
+}
+
+class CudaSweep final : public Sweep {
  public:
   c10::SymInt kept_bytes(const c10::SymInt& rows, const c10::SymInt& classes,
                          const at::Tensor& weight, const Options& options) const override {
     if (!options.any_grad()) return 0;
     const KeptSizes sizes(rows, classes, weight, options);
     return sizes.norms + sizes.copy +
-           (hopper::takes(weight, options) ? hopper::payload(rows, weight, options, sizes)
-                                           : sizes.tile);
+           (sm90::supports(weight, options) ? sm90::kept_bytes(rows, weight, options, sizes)
+                                            : sizes.scores);
   }
 
   void prepare(SweepInputs& inputs, const TargetColumns& targets,
                const at::Tensor& stats) const override {
-    prepare_operand(inputs, targets, stats);
+    inputs.gemm_input = allocate({inputs.rows(), round_up(inputs.features(), kFeatureStep)},
+                                 stats.options().dtype(inputs.options.gemm_dtype));
+    launch_cuda(stats.device(), PrepareRows{inputs.items(inputs.rows()), pairs_of(inputs), targets,
+                                            inputs.columns.data_ptr<int64_t>(),
+                                            matrix_of(inputs.gemm_input), stats.data_ptr()});
   }
 
   void forward(const SweepInputs& inputs, const at::Tensor& stats) const override {
     Slabs slabs(inputs);
-    if (hopper::takes(inputs.weight, inputs.options)) return hopper::forward(slabs, stats);
+    if (sm90::supports(inputs.weight, inputs.options)) return sm90::forward(slabs, stats);
     for_each_slab(slabs, [&](Slab slab, const at::Tensor& kept) {
-      const at::Tensor tile =
-          kept.defined() ? kept : slabs.scratch_tile(slab, inputs.options.product_dtype);
-      multiply_into(tile, inputs.operand, slabs.vectors(slab).t());
-      launch_cuda(tile.device(), TileStats{slabs.logits(slab, tile), stats.data_ptr()});
+      const at::Tensor scores =
+          kept.defined() ? kept : slabs.scratch_scores(slab, inputs.options.gemm_dtype);
+      gemm_into(scores, inputs.gemm_input, slabs.vectors(slab).t());
+      launch_cuda(scores.device(), SlabStats{slabs.logits(slab, scores), stats.data_ptr()});
     });
   }
 
@@ -75,11 +125,11 @@ class SlabSweeper final : public Sweep {
     BestLogits best{stats.new_empty({inputs.rows(), 0}),
                     inputs.columns.new_empty({inputs.rows(), 0})};
     for (const Slab slab : slabs.cut(slabs.all(), stats.element_size())) {
-      const at::Tensor tile = slabs.scratch_tile(slab, stats.scalar_type());
-      multiply_into(tile, inputs.operand, slabs.vectors(slab).t());
-      launch_cuda(tile.device(), TileStats{slabs.logits(slab, tile), stats.data_ptr(), true});
-      const BestLogits found = best_of_tile(tile, count);
-      const BestLogits merged = best_of_tile(at::cat({best.logits, found.logits}, 1), count);
+      const at::Tensor scores = slabs.scratch_scores(slab, stats.scalar_type());
+      gemm_into(scores, inputs.gemm_input, slabs.vectors(slab).t());
+      launch_cuda(scores.device(), SlabStats{slabs.logits(slab, scores), stats.data_ptr(), true});
+      const BestLogits found = best_of_rows(scores, count);
+      const BestLogits merged = best_of_rows(at::cat({best.logits, found.logits}, 1), count);
       best = {merged.logits,
               at::cat({best.columns, found.columns.add(slab.first)}, 1).gather(1, merged.columns)};
     }
@@ -98,28 +148,28 @@ class SlabSweeper final : public Sweep {
   static void sweep_slabs(const SweepInputs& inputs, const at::Tensor& row_grads,
                           const SweepGrads& grads) {
     Slabs slabs(inputs);
-    const at::Tensor gained = slabs.apply_gain(row_grads);
-    if (hopper::takes(inputs.weight, inputs.options)) {
-      hopper::backward(slabs, gained, grads);
+    const at::Tensor scaled = slabs.scale_grads(row_grads);
+    if (sm90::supports(inputs.weight, inputs.options)) {
+      sm90::backward(slabs, scaled, grads);
     } else {
       for_each_slab(slabs, [&](Slab slab, const at::Tensor& kept) {
-        // Never in a kept tile, which a second backward may need.
-        const at::Tensor tile = slabs.scratch_tile(slab, inputs.options.product_dtype);
+        // The gradients do not overwrite kept scores, which a second backward may need.
+        const at::Tensor scores = slabs.scratch_scores(slab, inputs.options.gemm_dtype);
         const at::Tensor vectors = slabs.vectors(slab);
-        if (!kept.defined()) multiply_into(tile, inputs.operand, vectors.t());
-        launch_cuda(tile.device(), TileGrad{slabs.logits(slab, kept.defined() ? kept : tile),
-                                            gained.const_data_ptr(), matrix_of(tile)});
-        slabs.add_grads(slab, tile, vectors, inputs.operand, grads);
+        if (!kept.defined()) gemm_into(scores, inputs.gemm_input, vectors.t());
+        launch_cuda(scores.device(), SlabGrad{slabs.logits(slab, kept.defined() ? kept : scores),
+                                              scaled.const_data_ptr(), matrix_of(scores)});
+        slabs.add_grads(slab, scores, vectors, inputs.gemm_input, grads);
       });
     }
-    slabs.remove_gain(grads);
+    slabs.unscale_grads(grads);
   }
 };
 
 }  // namespace
 
-const Sweep& slab_sweep() {
-  static const SlabSweeper sweep;
+const Sweep& cuda_sweep() {
+  static const CudaSweep sweep;
   return sweep;
 }
 

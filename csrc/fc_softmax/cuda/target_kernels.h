@@ -1,5 +1,6 @@
-// A GPU's O(rows x features) steps around the slabs. A `Lanes` type spreads an item's features over
-// a warp. Everything that concerns a row's target happens here, in the accumulator's precision.
+// A GPU's O(rows x features) steps before and after the slabs, as row kernels: a warp takes a row,
+// and its lanes take the features. Everything that concerns a row's target happens here, in the
+// accumulator's precision.
 #pragma once
 
 #include <algorithm>
@@ -25,14 +26,15 @@ struct TargetPairs {
     TargetLogit<A> logit;
   };
 
-  template <class A, class Lanes>
+  // Only the row's own scale is found if its target is not among this rank's classes.
+  template <class A, class Warp>
   TE_ROW_FUNCTION Pair<A> measure(int64_t row, int64_t column) const {
     const Matrix own = input.only(row);
     const auto x = [&](int64_t i) { return own.load<A>(0, i); };
     const Matrix vector = column < 0 ? Matrix{} : weight.only(column);
     const auto w = [&](int64_t i) { return vector.load<A>(0, i); };
     const auto square_sum = [&](auto value) {
-      return Lanes::sum(features, [&](int64_t i) {
+      return Warp::sum(features, [&](int64_t i) {
         const A element = value(i);
         return element * element;
       });
@@ -42,7 +44,7 @@ struct TargetPairs {
     if (normalized) pair.input_scale = inverse_norm(square_sum(x));
     if (column < 0 || !(needs_logit || formula.bends_target())) return pair;
 
-    const A dot = Lanes::sum(features, [&](int64_t i) { return x(i) * w(i); });
+    const A dot = Warp::sum(features, [&](int64_t i) { return x(i) * w(i); });
     if (normalized) pair.weight_scale = inverse_norm(square_sum(w));
     const A offset = bias != nullptr ? static_cast<const A*>(bias)[column] : 0;
     pair.logit = target_logit(
@@ -53,28 +55,28 @@ struct TargetPairs {
   }
 };
 
-// Finds each row's column, starts its statistics, and writes the row as the products will read
-// it: normalised under cosine_scale, zero if ignored, and padded with zeros.
+// Finds each row's column, starts its statistics, and writes the row as the GEMMs will read it:
+// normalised under cosine_scale, zero if ignored, and padded with zeros.
 struct PrepareRows : RowKernel {
-  static constexpr bool kWide = true;
+  static constexpr bool kWarpPerItem = true;
   TargetPairs pairs;
   TargetColumns targets;
   int64_t* columns;
-  Matrix operand;
+  Matrix gemm_input;
   void* stats;
 
-  template <class A, class Lanes>
+  template <class A, class Warp>
   TE_ROW_FUNCTION void run(int64_t row) const {
-    Lanes::check_class_id(targets.is_valid(row));
+    Warp::check_class_id(targets.is_valid(row));
     const int64_t column = targets.find(row);
-    const auto pair = pairs.measure<A, Lanes>(row, column);
+    const auto pair = pairs.measure<A, Warp>(row, column);
     const Matrix own = pairs.input.only(row);
     const int64_t filled = column == kIgnored ? 0 : pairs.features;
-    Lanes::fill(operand.only(row), 0, filled,
-                [&](int64_t i) { return own.load<A>(0, i) * pair.input_scale; });
-    Lanes::fill(operand.only(row), filled, round_up(pairs.features, kFeatureStep),
-                [](int64_t) { return A(0); });
-    if (!Lanes::is_first()) return;
+    Warp::fill(gemm_input.only(row), 0, filled,
+               [&](int64_t i) { return own.load<A>(0, i) * pair.input_scale; });
+    Warp::fill(gemm_input.only(row), filled, round_up(pairs.features, kFeatureStep),
+               [](int64_t) { return A(0); });
+    if (!Warp::is_first()) return;
     columns[row] = column;
     static_cast<RowStats<A>*>(stats)[row] = {.target = pair.logit.value,
                                              .target_without_margin = pair.logit.without_margin};
@@ -90,35 +92,35 @@ struct TargetTerm {
 
 // Adds the target's share to the sweep's gradient of a row, and undoes the row's normalisation.
 struct FinishRows : RowKernel {
-  static constexpr bool kWide = true;
+  static constexpr bool kWarpPerItem = true;
   TargetPairs pairs;
   const int64_t* columns;
   const void* grads;
-  Matrix grad_operand;
+  Matrix grad_gemm_input;
   double input_factor;
   Matrix grad_input;
   void* target_terms;
 
-  template <class A, class Lanes>
+  template <class A, class Warp>
   TE_ROW_FUNCTION void run(int64_t row) const {
     const int64_t column = columns[row];
-    const auto pair = pairs.measure<A, Lanes>(row, column);
+    const auto pair = pairs.measure<A, Warp>(row, column);
     const A grad_dot =
         column < 0 ? 0 : static_cast<const RowGrad<A>*>(grads)[row].target * pair.logit.slope;
     const A of_vector = grad_dot * pair.weight_scale;
-    if (Lanes::is_first()) {
+    if (Warp::is_first()) {
       const A radial = is_clamped(pair.weight_scale) ? 0 : of_vector * pair.logit.cosine;
       static_cast<TargetTerm<A>*>(target_terms)[row] = {of_vector * pair.input_scale,
                                                         radial * pair.weight_scale};
     }
     if (grad_input.data == nullptr) return;
     const auto write = [&](auto value) {
-      Lanes::fill(grad_input.only(row), 0, pairs.features, value);
+      Warp::fill(grad_input.only(row), 0, pairs.features, value);
     };
     if (column == kIgnored) return write([](int64_t) { return A(0); });
 
     const Matrix own = pairs.input.only(row);
-    const A* swept = grad_operand.row<A>(row);
+    const A* swept = grad_gemm_input.row<A>(row);
     // Where the target is another rank's, of_vector is zero and any vector will do.
     const Matrix vector = column < 0 ? own : pairs.weight.only(column);
     const auto unit = [&](int64_t i) { return own.load<A>(0, i) * pair.input_scale; };
@@ -127,7 +129,7 @@ struct FinishRows : RowKernel {
     if (pairs.formula.cosine_scale == 0 || is_clamped(pair.input_scale)) {
       return write([&](int64_t i) { return factor * grad(i); });
     }
-    const A radial = Lanes::sum(pairs.features, [&](int64_t i) { return unit(i) * grad(i); });
+    const A radial = Warp::sum(pairs.features, [&](int64_t i) { return unit(i) * grad(i); });
     write([&](int64_t i) { return factor * (grad(i) - radial * unit(i)); });
   }
 };
@@ -135,8 +137,8 @@ struct FinishRows : RowKernel {
 // Adds the rows' target terms to the gradients of weight and bias. Rows come sorted by column,
 // and the first of each run sums the run, so the order is fixed and the sum is rounded once.
 struct AddTargetGrads : RowKernel {
-  static constexpr bool kWide = true;
-  static constexpr int64_t kSpan = 128;  // features per item: a frequent class is not one warp's
+  static constexpr bool kWarpPerItem = true;
+  static constexpr int64_t kSpan = 128;  // features per item, so warps share a frequent class
   TargetPairs pairs;
   int64_t rows;
   const int64_t* sorted_columns;
@@ -145,13 +147,13 @@ struct AddTargetGrads : RowKernel {
   Matrix grad_weight;
   void* grad_bias;
 
-  template <class A, class Lanes>
+  template <class A, class Warp>
   TE_ROW_FUNCTION void run(int64_t item) const {
     const int64_t begin = item % rows;
     const int64_t first_feature = item / rows * kSpan;
     const int64_t column = sorted_columns[begin];
     if (column < 0 || (begin > 0 && sorted_columns[begin - 1] == column)) return;
-    int64_t length = 1;  // by doubling steps, then halving ones
+    int64_t length = 1;  // of the run, found by exponential search
     const auto in_run = [&](int64_t k) {
       return begin + k < rows && sorted_columns[begin + k] == column;
     };
@@ -162,11 +164,11 @@ struct AddTargetGrads : RowKernel {
     const auto* terms = static_cast<const TargetTerm<A>*>(target_terms);
 
     if (grad_bias != nullptr && first_feature == 0) {
-      const A sum = Lanes::sum(length, [&](int64_t k) { return terms[run[k]].of_input; });
-      if (Lanes::is_first()) static_cast<A*>(grad_bias)[column] += sum;
+      const A sum = Warp::sum(length, [&](int64_t k) { return terms[run[k]].of_input; });
+      if (Warp::is_first()) static_cast<A*>(grad_bias)[column] += sum;
     }
     if (grad_weight.data == nullptr) return;
-    const A of_weight = Lanes::sum(length, [&](int64_t k) { return terms[run[k]].of_weight; });
+    const A of_weight = Warp::sum(length, [&](int64_t k) { return terms[run[k]].of_weight; });
     const Matrix out = grad_weight.only(column);
     const Matrix vector = pairs.weight.only(column);
     const int64_t end = std::min(first_feature + kSpan, pairs.features);
@@ -176,10 +178,10 @@ struct AddTargetGrads : RowKernel {
       return of_input * first_row.load<A>(0, i) - of_weight * vector.load<A>(0, i);
     };
     if (length == 1) {  // the usual case, and a loop that vectorises
-      return Lanes::fill(out, first_feature, end,
-                         [&](int64_t i) { return out.load<A>(0, i) + first_term(i); });
+      return Warp::fill(out, first_feature, end,
+                        [&](int64_t i) { return out.load<A>(0, i) + first_term(i); });
     }
-    Lanes::fill(out, first_feature, end, [&](int64_t i) {
+    Warp::fill(out, first_feature, end, [&](int64_t i) {
       A sum = first_term(i);
       for (int64_t k = 1; k < length; ++k) {
         sum += terms[run[k]].of_input * pairs.input.load<A>(run[k], i);

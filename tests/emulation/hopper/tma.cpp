@@ -45,7 +45,7 @@ void* (*const volatile checked_memcpy)(void*, const void*, size_t) = std::memcpy
 
 }  // namespace
 
-void load_box(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t mbarrier) {
+void tma_load_2d(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t mbarrier) {
   const Box box{map, column, row, to};
   start_load(to, box.bytes(), mbarrier, [box] {
     box.for_each_chunk([](std::byte* shared, const std::byte* global, size_t inside) {
@@ -55,7 +55,7 @@ void load_box(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t
   });
 }
 
-void store_box(const CUtensorMap& map, int column, int row, uint32_t from) {
+void tma_store_2d(const CUtensorMap& map, int column, int row, uint32_t from) {
   for (int other = 0; other < kLanes; ++other) {
     require(!unfenced[thread_in_block() - lane() + other],
             "a warp's writes to shared memory need a fence before the TMA reads them");
@@ -63,7 +63,7 @@ void store_box(const CUtensorMap& map, int column, int row, uint32_t from) {
   stores[thread_in_block()].push_back({map, column, row, from});
 }
 
-void load_bytes(uint32_t to, const void* from, uint32_t bytes, uint32_t mbarrier) {
+void tma_load_1d(uint32_t to, const void* from, uint32_t bytes, uint32_t mbarrier) {
   check_range(from, bytes);
   start_load(to, bytes, mbarrier,
              [=] { checked_memcpy(shared_at(to, bytes, kChunk), from, bytes); });

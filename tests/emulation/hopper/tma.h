@@ -38,9 +38,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
 namespace torch_ext::emulation::tma {
 
 // Outside the matrix, a box reads zeros and writes nothing.
-void load_box(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t mbarrier);
-void store_box(const CUtensorMap& map, int column, int row, uint32_t from);
-void load_bytes(uint32_t to, const void* from, uint32_t bytes, uint32_t mbarrier);
+void tma_load_2d(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t mbarrier);
+void tma_store_2d(const CUtensorMap& map, int column, int row, uint32_t from);
+void tma_load_1d(uint32_t to, const void* from, uint32_t bytes, uint32_t mbarrier);
 void check_range(const void* global, uint32_t bytes);
 
 // A thread's stores are carried out when it waits for them.

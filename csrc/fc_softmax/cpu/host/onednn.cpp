@@ -8,18 +8,18 @@
 
 namespace torch_ext::fc_softmax {
 
-void multiply_bfloat16(const ProductShape& shape, const float* a, const float* b, float* c) {
-  at::native::cpublas::brgemm(shape.rows, shape.columns, 2 * shape.depth, 2 * shape.a_stride,
-                              shape.b_stride, shape.c_stride, shape.accumulate,
+void multiply_bfloat16(const GemmShape& shape, const float* a, const float* b, float* c) {
+  at::native::cpublas::brgemm(shape.m, shape.n, 2 * shape.k, 2 * shape.a_stride, shape.b_stride,
+                              shape.c_stride, shape.accumulate,
                               reinterpret_cast<const c10::BFloat16*>(a),
                               reinterpret_cast<const c10::BFloat16*>(b), c, /*is_vnni=*/true);
 }
 
-void release_matrix_unit() {
+void release_amx() {
   at::native::cpublas::brgemm_release();
 }
 
-bool has_bfloat16_products() {
+bool has_bfloat16_gemm() {
 #ifdef __x86_64__
   static const bool supported = cpu_isa() == Isa::AVX512 && __builtin_cpu_supports("avx512bf16") &&
                                 at::hasMKLDNN() &&

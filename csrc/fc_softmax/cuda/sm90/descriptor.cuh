@@ -1,11 +1,11 @@
-// How a warpgroup's product (wgmma) is told where its right operand lies in shared memory.
+// wgmma's matrix descriptors, which say where its B operand lies in shared memory.
 #pragma once
 
 #include <cstdint>
 
 #define TE_PTX __device__ __forceinline__
 
-namespace torch_ext::fc_softmax::hopper {
+namespace torch_ext::fc_softmax::sm90 {
 
 // Moving the operand by 16 bytes adds one to `low`.
 struct Descriptor {
@@ -13,14 +13,14 @@ struct Descriptor {
   uint32_t high;
 };
 
-// Swizzled rows of 128 bytes. The next 64 columns are `panel` bytes on.
-TE_PTX Descriptor describe_panels(uint32_t address, uint32_t panel) {
+// Rows of 128 bytes under the 128-byte swizzle. The next 64 columns are `panel` bytes on.
+TE_PTX Descriptor describe_swizzled(uint32_t address, uint32_t panel) {
   constexpr uint32_t kSwizzle128 = 1U << 30;
   return {address / 16 | panel / 16 << 16, 8 * 128 / 16 | kSwizzle128};
 }
 
-// Plain rows of 16 bytes, which serve as both halves of the depth.
-TE_PTX Descriptor describe_strip(uint32_t address) {
+// Rows of 16 bytes, or 8 values. wgmma's K is 16, and both of its halves read the same 8.
+TE_PTX Descriptor describe_unswizzled(uint32_t address) {
   return {address / 16, 8 * 16 / 16};
 }
 
@@ -28,4 +28,4 @@ TE_PTX Descriptor operator+(Descriptor descriptor, uint32_t bytes) {
   return {descriptor.low + bytes / 16, descriptor.high};
 }
 
-}  // namespace torch_ext::fc_softmax::hopper
+}  // namespace torch_ext::fc_softmax::sm90

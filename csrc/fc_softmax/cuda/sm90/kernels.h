@@ -1,41 +1,42 @@
-// Hopper's kernels. Each holds 128 vectors in registers and streams tiles of 128 others past them.
-// Below, z is a logit, s its class's scale, and the target's entry is always zero.
+// Hopper's kernels. A thread block *holds* a block of 128 vectors in registers, rows or classes,
+// and *streams* blocks of 128 of the other kind past them. Each pair of blocks gives a 128 x 128
+// tile of logits, in registers.
+//
+// Below, z is a logit and s its class's scale. The target's exponential always counts as zero.
 #pragma once
 
 #include "fc_softmax/cuda/kernels.h"
+#include "fc_softmax/cuda/sm90/tuning.h"
 
-namespace torch_ext::fc_softmax::hopper {
+namespace torch_ext::fc_softmax::sm90 {
 
 constexpr int64_t kTile = kSlabStep;
-constexpr int64_t kMaxFeatures = 512;
-constexpr int64_t kMaxFusedFeatures = 128;  // with room in the registers for a second product
-
-constexpr int64_t kSideBytes = 20;
+constexpr int64_t kAuxBytes = 20;  // per streamed vector; see write_aux()
 
 struct IsAvailable {
   bool* result;
 };
 
 struct Operands {
-  TileLogits logits;
+  SlabLogits logits;
   Matrix rows;     // dense
   Matrix vectors;  // dense, with the same stride
-  char* sides;     // scratch: kSideBytes per streamed vector, for whole tiles
+  char* aux;       // scratch: kAuxBytes per streamed vector, for whole blocks
 };
 
-// What a stored row is relative to: factor * s * exp(z - reference).
+// A row's stored exponentials are factor * s * exp(z - reference).
 struct RowScale {
   float reference;
   float factor;
 };
 
 // Holds rows and streams classes, which are cut into `splits` ranges to fill the GPU.
-struct SweepClasses : Operands {
+struct StreamClasses : Operands {
   int splits;
   // Each may be null.
   float* partial_stats;  // [splits, rows, 2]: max and exp_sum
   float* partial_sums;   // [splits, rows, features]: sum of s * exp(z - max) * vector
-  // If logits.tile is set, it is filled in, but only for blocks of 128 rows with a nonzero flag.
+  // If logits.scores is set, it gets the exponentials, for the blocks of rows with a nonzero flag.
   const RowScale* row_scales;
   const int* block_flags;  // null for all
 };
@@ -62,19 +63,19 @@ struct CheckReferences {
 };
 
 // Holds classes and streams rows, for the gradients of weight and bias in one go. It writes the
-// former in pairs, of float32 or of the products' dtype.
-struct SweepRows : Operands {
+// former two features at a time, in float32 or in the GEMMs' dtype.
+struct StreamRows : Operands {
   const RowGrad<float>* row_grads;
   FinishClasses finish;
   float* grad_bias;
 };
 
-}  // namespace torch_ext::fc_softmax::hopper
+}  // namespace torch_ext::fc_softmax::sm90
 
 namespace torch_ext {
-TE_DECLARE_CUDA_KERNEL(fc_softmax::hopper::IsAvailable);
-TE_DECLARE_CUDA_KERNEL(fc_softmax::hopper::SweepClasses);
-TE_DECLARE_CUDA_KERNEL(fc_softmax::hopper::MergeSplits);
-TE_DECLARE_CUDA_KERNEL(fc_softmax::hopper::CheckReferences);
-TE_DECLARE_CUDA_KERNEL(fc_softmax::hopper::SweepRows);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::sm90::IsAvailable);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::sm90::StreamClasses);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::sm90::MergeSplits);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::sm90::CheckReferences);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::sm90::StreamRows);
 }  // namespace torch_ext

@@ -5,12 +5,10 @@
 #include "fc_softmax/cuda/sm90/stream_rows.cuh"
 
 namespace torch_ext {
-namespace fc_softmax::hopper {
+namespace fc_softmax::sm90 {
 namespace {
 
-constexpr int kSmallBlock = 128;
-
-// A block per row, and a thread per feature of its sums.
+// A thread block per row, and a thread per feature of its sums.
 __global__ void merge_splits(MergeSplits args) {
   static_assert(kSmallBlock >= kMaxFusedFeatures);
   const int64_t row = blockIdx.x;
@@ -38,13 +36,10 @@ __global__ void merge_splits(MergeSplits args) {
 }
 
 __global__ void check_references(CheckReferences args) {
-  // bfloat16 spans e^-87 to e^88. This leaves room for the terms that matter below a row's
-  // maximum, and for the factors that are applied later.
-  constexpr float kReach = 32;
   const int64_t row = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (row >= args.rows) return;
   const float max = args.stats[row].max;
-  if (std::fabs(max - args.row_scales[row].reference) <= kReach) return;
+  if (std::fabs(max - args.row_scales[row].reference) <= kMaxReferenceError) return;
   args.row_scales[row].reference = max;
   args.block_flags[row / kTile] = 1;
 }
@@ -55,8 +50,10 @@ constexpr bool kBuilt = [] {
   return std::count(std::begin(kTargets), std::end(kTargets), 900) > 0;
 }();
 
-// Boxes of `box_rows` x 64 entries. Outside the matrix they read as zero and are not written.
-CUtensorMap map_boxes(const Matrix& matrix, int64_t rows, int64_t columns, uint32_t box_rows) {
+// For TMA, in boxes of `box_rows` x 64 entries. Outside the matrix, it loads zeros and stores
+// nothing.
+CUtensorMap make_tensor_map(const Matrix& matrix, int64_t rows, int64_t columns,
+                            uint32_t box_rows) {
   static const auto encode = [] {
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -88,8 +85,8 @@ Stream make_stream(const Operands& operands, bool streams_classes) {
   const std::pair rows{operands.rows, operands.logits.rows};
   const auto [streamed, streamed_count] = streams_classes ? classes : rows;
   const auto [held, held_count] = streams_classes ? rows : classes;
-  return {.tiles = map_boxes(streamed, streamed_count, streamed.row_stride, kTile),
-          .sides = operands.sides,
+  return {.streamed = make_tensor_map(streamed, streamed_count, streamed.row_stride, kTile),
+          .aux = operands.aux,
           .held = static_cast<const uint32_t*>(held.data),
           .held_count = held_count,
           .features = static_cast<int>(held.row_stride),
@@ -107,12 +104,12 @@ void start_with_shared_memory(Kernel kernel, dim3 grid, dim3 block, int bytes,
 }
 #endif
 
-template <class Ring, class Kernel, class... Args>
+template <class Pipeline, class Kernel, class... Args>
 void start_pipeline(Kernel kernel, const CudaContext& context, const Stream& stream,
                     const Args&... args) {
   const int64_t items = ceil_div(stream.held_count, kTile) * stream.splits;
   start_with_shared_memory(kernel, std::min<int64_t>(items, context.multiprocessors), kThreads,
-                           Ring::kBytes, context, stream, args...);
+                           Pipeline::kBytes, context, stream, args...);
 }
 
 // Calls body(T{}, panels) with the fewest of kChoices panels that cover the features.
@@ -126,69 +123,71 @@ void dispatch_shape(const Matrix& rows, const Body& body) {
   (with_type(std::integral_constant<int, kChoices>{}) || ...);
 }
 
-void start(const SweepClasses& args, const CudaContext& context) {
-  const TileLogits& logits = args.logits;
+void start(const StreamClasses& args, const CudaContext& context) {
+  const SlabLogits& logits = args.logits;
   const bool half = args.rows.dtype == ScalarType::Half;
-  start_kernel(half ? pack_class_sides<c10::Half> : pack_class_sides<c10::BFloat16>,
-               ceil_div(logits.slab.count, kTile), kTile, context, logits, args.sides);
+  start_kernel(half ? pack_class_aux<c10::Half> : pack_class_aux<c10::BFloat16>,
+               ceil_div(logits.slab.count, kTile), kTile, context, logits, args.aux);
   Stream stream = make_stream(args, true);
   stream.splits = args.splits;
   stream.block_flags = args.block_flags;
   if (args.partial_sums != nullptr) {
     return dispatch_shape<1, 2>(args.rows, [&](auto type, auto panels) {
       constexpr int kPanels = decltype(panels)::value;
-      start_pipeline<SumRing<kPanels>>(sum_classes<decltype(type), kPanels>, context, stream, args);
+      start_pipeline<SumPipeline<kPanels>>(sum_classes<decltype(type), kPanels>, context, stream,
+                                           args);
     });
   }
   CUtensorMap out{};
-  if (logits.tile.data != nullptr) out = map_boxes(logits.tile, logits.rows, logits.slab.count, 16);
+  if (logits.scores.data != nullptr)
+    out = make_tensor_map(logits.scores, logits.rows, logits.slab.count, 16);
   dispatch_shape<2, 4, 6, 8>(args.rows, [&](auto type, auto panels) {
     constexpr int kPanels = decltype(panels)::value;
-    start_pipeline<StoreRing<kPanels>>(store_classes<decltype(type), kPanels>, context, stream,
-                                       args, out);
+    start_pipeline<StorePipeline<kPanels>>(store_classes<decltype(type), kPanels>, context, stream,
+                                           args, out);
   });
 }
 
-void start(const SweepRows& args, const CudaContext& context) {
+void start(const StreamRows& args, const CudaContext& context) {
   const bool half = args.rows.dtype == ScalarType::Half;
-  start_kernel(half ? pack_row_sides<c10::Half> : pack_row_sides<c10::BFloat16>,
+  start_kernel(half ? pack_row_aux<c10::Half> : pack_row_aux<c10::BFloat16>,
                ceil_div(args.logits.rows, kTile), kTile, context, args);
   const Stream stream = make_stream(args, false);
   dispatch_shape<1, 2>(args.rows, [&](auto type, auto panels) {
     constexpr int kPanels = decltype(panels)::value;
-    start_pipeline<SumRing<kPanels>>(sum_rows<decltype(type), kPanels>, context, stream, args);
+    start_pipeline<SumPipeline<kPanels>>(sum_rows<decltype(type), kPanels>, context, stream, args);
   });
 }
 
 }  // namespace
-}  // namespace fc_softmax::hopper
+}  // namespace fc_softmax::sm90
 
-namespace hopper = fc_softmax::hopper;
+namespace sm90 = fc_softmax::sm90;
 
 template <>
-void cuda_kernel(const hopper::IsAvailable& args, const CudaContext& context) {
-  *args.result = hopper::kBuilt && context.compute_capability == 90;
+void cuda_kernel(const sm90::IsAvailable& args, const CudaContext& context) {
+  *args.result = sm90::kBuilt && context.compute_capability == 90;
 }
 
 template <>
-void cuda_kernel(const hopper::SweepClasses& args, const CudaContext& context) {
-  hopper::start(args, context);
+void cuda_kernel(const sm90::StreamClasses& args, const CudaContext& context) {
+  sm90::start(args, context);
 }
 
 template <>
-void cuda_kernel(const hopper::SweepRows& args, const CudaContext& context) {
-  hopper::start(args, context);
+void cuda_kernel(const sm90::StreamRows& args, const CudaContext& context) {
+  sm90::start(args, context);
 }
 
 template <>
-void cuda_kernel(const hopper::MergeSplits& args, const CudaContext& context) {
-  start_kernel(hopper::merge_splits, args.rows, hopper::kSmallBlock, context, args);
+void cuda_kernel(const sm90::MergeSplits& args, const CudaContext& context) {
+  start_kernel(sm90::merge_splits, args.rows, sm90::kSmallBlock, context, args);
 }
 
 template <>
-void cuda_kernel(const hopper::CheckReferences& args, const CudaContext& context) {
-  start_kernel(hopper::check_references, ceil_div(args.rows, hopper::kSmallBlock),
-               hopper::kSmallBlock, context, args);
+void cuda_kernel(const sm90::CheckReferences& args, const CudaContext& context) {
+  start_kernel(sm90::check_references, ceil_div(args.rows, sm90::kSmallBlock), sm90::kSmallBlock,
+               context, args);
 }
 
 }  // namespace torch_ext

@@ -9,7 +9,7 @@
 #include "core/dtype.h"
 #include "fc_softmax/cuda/sm90/descriptor.cuh"
 
-namespace torch_ext::fc_softmax::hopper {
+namespace torch_ext::fc_softmax::sm90 {
 
 TE_PTX size_t dynamic_shared_address() {
   extern __shared__ char shared[];
@@ -38,20 +38,20 @@ TE_PTX void arrive_at_named_barrier(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kCount) : "memory");
 }
 
-TE_PTX void init_barrier(uint32_t barrier, int arrivals) {
+TE_PTX void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
 }
 
-TE_PTX void arrive(uint32_t barrier) {
+TE_PTX void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-TE_PTX void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+TE_PTX void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
 
-TE_PTX void wait_for_phase(uint32_t barrier, uint32_t parity) {
+TE_PTX void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   asm volatile(
       "{ .reg .pred done;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
@@ -60,12 +60,13 @@ TE_PTX void wait_for_phase(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
-// Makes ordinary writes to shared memory visible to the copy engine.
-TE_PTX void fence_for_copies() {
+// Makes ordinary writes to shared memory visible to TMA.
+TE_PTX void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-TE_PTX void load_box(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t barrier) {
+TE_PTX void tma_load_2d(uint32_t to, const CUtensorMap& map, int column, int row,
+                        uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
@@ -73,7 +74,7 @@ TE_PTX void load_box(uint32_t to, const CUtensorMap& map, int column, int row, u
       : "memory");
 }
 
-TE_PTX void load_bytes(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
+TE_PTX void tma_load_1d(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(to),
@@ -81,11 +82,11 @@ TE_PTX void load_bytes(uint32_t to, const void* from, uint32_t bytes, uint32_t b
       : "memory");
 }
 
-TE_PTX void prefetch_bytes(const void* from, uint32_t bytes) {
+TE_PTX void tma_prefetch(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-TE_PTX void store_box(const CUtensorMap& map, int column, int row, uint32_t from) {
+TE_PTX void tma_store_2d(const CUtensorMap& map, int column, int row, uint32_t from) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
       "r"(column), "r"(row), "r"(from)
@@ -93,11 +94,11 @@ TE_PTX void store_box(const CUtensorMap& map, int column, int row, uint32_t from
   asm volatile("cp.async.bulk.commit_group;");
 }
 
-TE_PTX void wait_until_stores_are_read() {
+TE_PTX void tma_store_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-TE_PTX void store_fragment(uint32_t to, const uint32_t (&values)[4]) {
+TE_PTX void stmatrix(uint32_t to, const uint32_t (&values)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
                "r"(values[0]), "r"(values[1]), "r"(values[2]), "r"(values[3])
                : "memory");
@@ -112,7 +113,7 @@ TE_PTX int4 load_shared(uint32_t from) {
   return value;
 }
 
-TE_PTX float power_of_two(float x) {
+TE_PTX float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
@@ -128,28 +129,28 @@ TE_PTX uint32_t pack_pair(float low, float high) {
   }
 }
 
-// Products run in the background, between these.
-TE_PTX void begin_products() {
+// wgmma is asynchronous: fence, start some, commit them as a group, and wait for the group.
+TE_PTX void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-TE_PTX void commit_products() {
+TE_PTX void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int kStillRunning>
-TE_PTX void wait_for_products() {
+TE_PTX void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
 // Keeps the compiler from moving uses of an accumulator across the calls above.
 template <int kCount>
-TE_PTX void pin(float (&values)[kCount]) {
+TE_PTX void fence_accumulator(float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-TE_PTX bool is_elected() {
+TE_PTX bool elect_one() {
   uint32_t elected = 0;
   asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
                : "=r"(elected));
@@ -167,7 +168,7 @@ TE_PTX bool is_elected() {
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
   "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define TE_INPUTS \
-  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}), "n"(int{kByRows})
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}), "n"(int{kTransposeB})
 #define TE_WGMMA(type)                                                                        \
   if constexpr (kCount == 64) {                                                               \
     asm volatile(                                                                             \
@@ -185,11 +186,10 @@ TE_PTX bool is_elected() {
         : TE_INPUTS);                                                                         \
   }
 
-// d (+)= a b for a warpgroup: a is 64 x 16 in registers, and b is 16 x (2 kCount). With kByRows
-// the depth runs down b's rows in shared memory, and otherwise along them.
-template <class T, bool kByRows, int kCount>
-TE_PTX void multiply(float (&d)[kCount], const uint32_t (&a)[4], Descriptor where,
-                     bool accumulate) {
+// d (+)= a b for a warpgroup: a is 64 x 16 in registers, and b is 16 x (2 kCount). With
+// kTransposeB, K runs down b's rows in shared memory, and otherwise along them.
+template <class T, bool kTransposeB, int kCount>
+TE_PTX void wgmma(float (&d)[kCount], const uint32_t (&a)[4], Descriptor where, bool accumulate) {
   uint64_t b = 0;
   asm("mov.b64 %0, {%1, %2};" : "=l"(b) : "r"(where.low), "r"(where.high));
   if constexpr (std::is_same_v<T, c10::Half>) {
@@ -199,4 +199,4 @@ TE_PTX void multiply(float (&d)[kCount], const uint32_t (&a)[4], Descriptor wher
   }
 }
 
-}  // namespace torch_ext::fc_softmax::hopper
+}  // namespace torch_ext::fc_softmax::sm90

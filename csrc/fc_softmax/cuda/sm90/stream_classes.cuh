@@ -1,32 +1,33 @@
-// The kernels behind SweepClasses. Logits are in units of log 2 here.
+// The kernels behind StreamClasses. A tile's rows are rows of the input, and its columns classes.
+// Logits are multiplied by log2(e), so that exponentials are powers of two.
 #pragma once
 
 #include "fc_softmax/cuda/sm90/pipeline.cuh"
 
-namespace torch_ext::fc_softmax::hopper {
+namespace torch_ext::fc_softmax::sm90 {
 
 // A class's addend is its bias, which also masks the padding. Its extra is its own scale.
 template <class T>
-__global__ void pack_class_sides(TileLogits logits, char* sides) {
+__global__ void pack_class_aux(SlabLogits logits, char* aux) {
   const int64_t index = int64_t{blockIdx.x} * kTile + threadIdx.x;
   const auto value = [&](const void* array, float absent) {
     return array != nullptr ? static_cast<const float*>(array)[index] : absent;
   };
   const bool inside = index < logits.slab.count;
-  write_side<T>(sides, index, inside ? value(logits.bias, 0) : kMasked<float>,
-                __float_as_int(inside ? value(logits.class_scale, 1) : 1));
+  write_aux<T>(aux, index, inside ? value(logits.bias, 0) : kMasked<float>,
+               __float_as_int(inside ? value(logits.class_scale, 1) : 1));
 }
 
-// A running softmax over the thread's columns of its two rows.
+// The online softmax over a thread's columns of its two rows. Exponentials are relative to a row's
+// `reference`, which follows its maximum only when that has grown by kRescaleThreshold.
 template <class T, class Consumer>
-struct RunningSoftmax {
-  // A row's reference follows its maximum only when that is this far above it, which is rare.
-  static constexpr float kSlack = 4;
-  // Moves float16 weights to the top of their range. Their classes have no scales of their own.
-  static constexpr float kLift = std::is_same_v<T, c10::Half> ? 15 - kSlack : 0;
+struct OnlineSoftmax {
+  // Added to the exponent, to move float16 exponentials to the top of their range. That is safe
+  // because in float16 the classes have no scales of their own.
+  static constexpr float kLift = std::is_same_v<T, c10::Half> ? 15 - kRescaleThreshold : 0;
 
-  TE_PTX RunningSoftmax(Consumer& consumer, const TileLogits& logits, const Item& item)
-      : consumer(consumer), logits(logits), unit(float(logits.scale) * kLog2E) {
+  TE_PTX OnlineSoftmax(Consumer& consumer, const SlabLogits& logits, const WorkItem& item)
+      : consumer(consumer), logits(logits), scale_log2(float(logits.scale) * kLog2E) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int64_t row = Consumer::held_index(item, half);
@@ -37,7 +38,7 @@ struct RunningSoftmax {
 
   TE_PTX void apply_class_scales() {
     if (logits.class_scale == nullptr) return;
-    consumer.with_extras(
+    consumer.for_each_extra(
         [&](float& entry, int /*half*/, int bits) { entry *= __int_as_float(bits); });
   }
 
@@ -60,16 +61,17 @@ struct RunningSoftmax {
     for (int at = 4; at < kEntries; ++at) largest[at % 4] = fmaxf(largest[at % 4], tile[at]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      max[half] = fmaxf(max[half], unit * fmaxf(largest[2 * half], largest[2 * half + 1]));
+      max[half] = fmaxf(max[half], scale_log2 * fmaxf(largest[2 * half], largest[2 * half + 1]));
     }
-    moved = __any_sync(kAllLanes, fmaxf(max[0] - reference[0], max[1] - reference[1]) > kSlack);
+    moved = __any_sync(kAllLanes,
+                       fmaxf(max[0] - reference[0], max[1] - reference[1]) > kRescaleThreshold);
     if (moved) move_references();
 
     const float offset[] = {kLift - reference[0], kLift - reference[1]};
     float added[4] = {};
 #pragma unroll
     for (int at = 0; at < kEntries; ++at) {
-      tile[at] = power_of_two(fmaf(tile[at], unit, offset[at / 2 % 2]));
+      tile[at] = exp2_approx(fmaf(tile[at], scale_log2, offset[at / 2 % 2]));
       added[at % 4] += tile[at];
     }
     sum[0] += added[0] + added[1];
@@ -80,20 +82,20 @@ struct RunningSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float updated = quad_max(max[half]);
-      decay[half] = power_of_two(reference[half] - updated);
+      decay[half] = exp2_approx(reference[half] - updated);
       reference[half] = updated;
       sum[half] *= decay[half];
     }
   }
 
   // Afterwards, `decay` makes earlier terms relative to the true maximum, without the lift.
-  TE_PTX void finish(float* partial_stats, const Item& item) {
+  TE_PTX void finish(float* partial_stats, const WorkItem& item) {
     move_references();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      decay[half] *= power_of_two(-kLift);
+      decay[half] *= exp2_approx(-kLift);
       const int64_t row = Consumer::held_index(item, half);
-      const float total = quad_sum(sum[half]) * power_of_two(-kLift);
+      const float total = quad_sum(sum[half]) * exp2_approx(-kLift);
       if (partial_stats != nullptr && row < logits.rows && Consumer::quad_lane() == 0) {
         reinterpret_cast<float2*>(partial_stats)[item.split * logits.rows + row] = {
             reference[half] / kLog2E, total};
@@ -102,26 +104,27 @@ struct RunningSoftmax {
   }
 
   Consumer& consumer;
-  const TileLogits& logits;
-  float unit;
+  const SlabLogits& logits;
+  float scale_log2;
   int target[2];
-  float max[2] = {-1e30F, -1e30F};  // finite in either unit
+  float max[2] = {-1e30F, -1e30F};  // finite in either scale_log2
   float reference[2] = {-1e30F, -1e30F};
   float sum[2] = {};
   float decay[2] = {};
   bool moved = false;
 };
 
-// Statistics and sums, for classes without scales of their own.
+// Each row's statistics, and its sum of the class vectors by their exponentials. The classes must
+// have no scales of their own.
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kThreads, 1)
-    sum_classes(const __grid_constant__ Stream stream, const __grid_constant__ SweepClasses args) {
-  using Worker = Consumer<T, SumRing<kPanels>>;
-  run_pipeline<T, SumRing<kPanels>>(stream, [&](auto& consumer, const Item& item) {
+    sum_classes(const __grid_constant__ Stream stream, const __grid_constant__ StreamClasses args) {
+  using Worker = Consumer<T, SumPipeline<kPanels>>;
+  run_pipeline<T, SumPipeline<kPanels>>(stream, [&](auto& consumer, const WorkItem& item) {
     __builtin_assume(args.logits.class_scale == nullptr);
-    RunningSoftmax<T, Worker> softmax(consumer, args.logits, item);
+    OnlineSoftmax<T, Worker> softmax(consumer, args.logits, item);
     float sums[Worker::kSums];
-    consumer.sweep_and_sum(
+    consumer.mainloop_and_sum(
         item, sums, [&](int index) { softmax.advance(index); },
         [&] {
           if (!softmax.moved) return;
@@ -145,40 +148,40 @@ __global__ void __launch_bounds__(kThreads, 1)
   });
 }
 
-// Sends a warp's 16 rows of the tile to global memory, as two swizzled boxes.
+// Sends a warp's 16 rows of the tile to global memory, by two TMA stores of 64 swizzled columns.
 template <class Worker>
-TE_PTX void store_tile(const Worker& consumer, const CUtensorMap& out, const Item& item,
+TE_PTX void store_tile(const Worker& consumer, const CUtensorMap& out, const WorkItem& item,
                        int index) {
   const int lane = threadIdx.x % kWarpSize;
   const int warp = __shfl_sync(kAllLanes, Worker::warp(), 0);  // now known to be uniform
-  const uint32_t staging = consumer.ring.base + consumer.ring.kStagingAt + warp * kStagingBytes;
-  wait_until_stores_are_read();
+  const uint32_t buffer =
+      consumer.pipeline.base + consumer.pipeline.kStoreBuffersAt + warp * kStoreBufferBytes;
+  tma_store_wait_read();
   __syncwarp();
 #pragma unroll
   for (int step = 0; step < kEntries / 8; ++step) {
     uint32_t fragment[4];
     consumer.pack(step, fragment);
-    const int piece = (2 * (step % 4) + lane / 16) ^ (lane % 8);
-    store_fragment(staging + step / 4 * (kStagingBytes / 2) + lane % 16 * 128 + piece * 16,
-                   fragment);
+    const int chunk = (2 * (step % 4) + lane / 16) ^ (lane % 8);
+    stmatrix(buffer + step / 4 * (kStoreBufferBytes / 2) + lane % 16 * 128 + chunk * 16, fragment);
   }
-  fence_for_copies();
+  fence_proxy_async();
   __syncwarp();
-  if (!is_elected()) return;
+  if (!elect_one()) return;
   const int row = item.block * kTile + warp * 16;
-  store_box(out, index * kTile, row, staging);
-  store_box(out, index * kTile + kPanelFeatures, row, staging + kStagingBytes / 2);
+  tma_store_2d(out, index * kTile, row, buffer);
+  tma_store_2d(out, index * kTile + kPanelFeatures, row, buffer + kStoreBufferBytes / 2);
 }
 
-// Statistics, and the tile if there is one.
+// Each row's statistics, and its exponentials if logits.scores is set.
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kThreads, 1)
-    store_classes(const __grid_constant__ Stream stream, const __grid_constant__ SweepClasses args,
+    store_classes(const __grid_constant__ Stream stream, const __grid_constant__ StreamClasses args,
                   const __grid_constant__ CUtensorMap out) {
-  using Worker = Consumer<T, StoreRing<kPanels>>;
-  run_pipeline<T, StoreRing<kPanels>>(stream, [&](auto& consumer, const Item& item) {
-    RunningSoftmax<T, Worker> softmax(consumer, args.logits, item);
-    const bool stores = args.logits.tile.data != nullptr;
+  using Worker = Consumer<T, StorePipeline<kPanels>>;
+  run_pipeline<T, StorePipeline<kPanels>>(stream, [&](auto& consumer, const WorkItem& item) {
+    OnlineSoftmax<T, Worker> softmax(consumer, args.logits, item);
+    const bool stores = args.logits.scores.data != nullptr;
     RowScale scales[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -187,14 +190,14 @@ __global__ void __launch_bounds__(kThreads, 1)
       scales[half] = {scales[half].reference * kLog2E + softmax.kLift,
                       scales[half].factor * float(args.logits.scale)};
     }
-    consumer.sweep(item, [&](int index) {
+    consumer.mainloop(item, [&](int index) {
       softmax.advance(index);
       if (!stores) return;
       softmax.apply_class_scales();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float factor =
-            scales[half].factor * power_of_two(softmax.reference[half] - scales[half].reference);
+            scales[half].factor * exp2_approx(softmax.reference[half] - scales[half].reference);
 #pragma unroll
         for (int j = 0; j < kEntries / 2; ++j)
           consumer.tile[j / 2 * 4 + 2 * half + j % 2] *= factor;
@@ -205,4 +208,4 @@ __global__ void __launch_bounds__(kThreads, 1)
   });
 }
 
-}  // namespace torch_ext::fc_softmax::hopper
+}  // namespace torch_ext::fc_softmax::sm90

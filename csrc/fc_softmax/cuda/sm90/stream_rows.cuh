@@ -1,26 +1,27 @@
-// The kernel behind SweepRows. Logits are in units of log 2 here.
+// The kernel behind StreamRows. A tile's rows are classes, and its columns rows of the input.
+// Logits are multiplied by log2(e), so that exponentials are powers of two.
 #pragma once
 
 #include "fc_softmax/cuda/sm90/pipeline.cuh"
 
-namespace torch_ext::fc_softmax::hopper {
+namespace torch_ext::fc_softmax::sm90 {
 
-// A row's addend holds its maximum and the size of its softmax factor. Its extra is the place of
-// its target in the slab, and the factor's sign.
+// The gradient by a logit is softmax * exp(logit - max); see RowGrad. So a row's addend is log
+// |softmax| - max. Its extra is the place of its target in the slab, and the sign of `softmax`.
 constexpr int kNoTarget = std::numeric_limits<int>::max();
 constexpr int kSignBit = ~kNoTarget;
 
 template <class T>
-__global__ void pack_row_sides(SweepRows args) {
+__global__ void pack_row_aux(StreamRows args) {
   const int64_t row = int64_t{blockIdx.x} * kTile + threadIdx.x;
-  const TileLogits& logits = args.logits;
+  const SlabLogits& logits = args.logits;
   const RowGrad<float> grad = row < logits.rows ? args.row_grads[row] : RowGrad<float>{};
   const int64_t column = row < logits.rows ? logits.columns[row] - logits.slab.first : -1;
   const int target = column >= 0 && column < logits.slab.count ? column : kNoTarget;
   // An infinite factor must not be clamped to a finite one.
   const float size = isinf(grad.softmax) ? NAN : logf(fabsf(grad.softmax));
-  write_side<T>(args.sides, row, (size - grad.max) / float(logits.scale),
-                target | (grad.softmax < 0 ? kSignBit : 0));
+  write_aux<T>(args.aux, row, (size - grad.max) / float(logits.scale),
+               target | (grad.softmax < 0 ? kSignBit : 0));
 }
 
 template <class T>
@@ -28,7 +29,8 @@ TE_PTX float2 unpack_pair(uint32_t pair) {
   return {T(pair & 0xffff, T::from_bits()), T(pair >> 16, T::from_bits())};
 }
 
-// As finish_classes, on the registers, for normalised vectors.
+// Stores the gradient of one held class from `sums`. It does FinishClasses' work in registers, and
+// under cosine_scale needs the held vectors normalised.
 template <class T, class Worker>
 TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker::kSums], int half,
                              int64_t index, float factor, const FinishClasses& finish) {
@@ -69,14 +71,15 @@ TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker:
   }
 }
 
-// For classes without scales of their own.
+// Each class's sum of the rows by their logits' gradients. The classes must have no scales of their
+// own.
 template <class T, int kPanels>
 __global__ void __launch_bounds__(kThreads, 1)
-    sum_rows(const __grid_constant__ Stream stream, const __grid_constant__ SweepRows args) {
-  using Worker = Consumer<T, SumRing<kPanels>>;
-  run_pipeline<T, SumRing<kPanels>>(stream, [&](auto& consumer, const Item& item) {
-    const TileLogits& logits = args.logits;
-    const float unit = float(logits.scale) * kLog2E;
+    sum_rows(const __grid_constant__ Stream stream, const __grid_constant__ StreamRows args) {
+  using Worker = Consumer<T, SumPipeline<kPanels>>;
+  run_pipeline<T, SumPipeline<kPanels>>(stream, [&](auto& consumer, const WorkItem& item) {
+    const SlabLogits& logits = args.logits;
+    const float scale_log2 = float(logits.scale) * kLog2E;
     const int first = Worker::held_index(item, 0);  // the other class is 8 further on
     float bias[2] = {};
     if (logits.bias != nullptr) {
@@ -85,19 +88,19 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     float sums[Worker::kSums];
     float totals[2] = {};
-    const auto weigh = [&](int /*index*/) {
+    const auto epilogue = [&](int /*index*/) {
       float (&tile)[kEntries] = consumer.tile;
       const int4 some =
-          load_shared(consumer.ring.side() + kExtrasAt + threadIdx.x % kWarpSize * 16);
+          load_shared(consumer.pipeline.aux() + kExtrasAt + threadIdx.x % kWarpSize * 16);
 #pragma unroll
       for (int at = 0; at < kEntries; ++at) {
-        tile[at] = power_of_two(fmaf(tile[at], unit, bias[at / 2 % 2]));
+        tile[at] = exp2_approx(fmaf(tile[at], scale_log2, bias[at / 2 % 2]));
       }
       // Few tiles have a negative factor, or a target among the warp's 16 classes.
       const auto matters = [&](int extra) { return (extra < 0) | (extra >> 4 == first >> 4); };
       if (__any_sync(kAllLanes,
                      matters(some.x) | matters(some.y) | matters(some.z) | matters(some.w))) {
-        consumer.with_extras([&](float& entry, int half, int extra) {
+        consumer.for_each_extra([&](float& entry, int half, int extra) {
           entry = (extra & kNoTarget) == first + 8 * half ? 0 : extra < 0 ? -entry : entry;
         });
       }
@@ -105,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
       for (int at = 0; at < kEntries; ++at) totals[at / 2 % 2] += tile[at];
     };
-    consumer.sweep_and_sum(item, sums, weigh, [] {});
+    consumer.mainloop_and_sum(item, sums, epilogue, [] {});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int index = first + 8 * half;
@@ -119,4 +122,4 @@ __global__ void __launch_bounds__(kThreads, 1)
   });
 }
 
-}  // namespace torch_ext::fc_softmax::hopper
+}  // namespace torch_ext::fc_softmax::sm90

@@ -17,7 +17,7 @@
 // NOLINTEND(bugprone-reserved-identifier)
 #define CUDART_VERSION 13000
 
-namespace torch_ext::fc_softmax::hopper {
+namespace torch_ext::fc_softmax::sm90 {
 
 constexpr int cudaEnableDefault = 0;
 
@@ -61,40 +61,40 @@ void arrive_at_named_barrier(int id) {
   emulation::arrive_at_named_barrier(id, kCount, /*waits=*/false);
 }
 
-inline void init_barrier(uint32_t barrier, int arrivals) {
+inline void mbarrier_init(uint32_t barrier, int arrivals) {
   emulation::init_mbarrier(barrier, arrivals);
 }
 
-inline void arrive(uint32_t barrier) {
+inline void mbarrier_arrive(uint32_t barrier) {
   emulation::arrive_at_mbarrier(barrier, 0);
 }
 
-inline void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+inline void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {
   emulation::arrive_at_mbarrier(barrier, bytes);
 }
 
-inline void wait_for_phase(uint32_t barrier, uint32_t parity) {
+inline void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   emulation::wait_for_mbarrier(barrier, parity);
 }
 
-inline void fence_for_copies() {
+inline void fence_proxy_async() {
   emulation::tma::fence();
 }
 
-using emulation::tma::load_box;
-using emulation::tma::load_bytes;
-using emulation::tma::store_box;
+using emulation::tma::tma_load_1d;
+using emulation::tma::tma_load_2d;
+using emulation::tma::tma_store_2d;
 
-inline void prefetch_bytes(const void* from, uint32_t bytes) {
+inline void tma_prefetch(const void* from, uint32_t bytes) {
   emulation::tma::check_range(from, bytes);
 }
 
-inline void wait_until_stores_are_read() {
+inline void tma_store_wait_read() {
   emulation::tma::finish_stores();
 }
 
 // Lanes 8 m to 8 m + 7 give the rows of matrix m, and a row's values come from four lanes.
-inline void store_fragment(uint32_t to, const uint32_t (&values)[4]) {
+inline void stmatrix(uint32_t to, const uint32_t (&values)[4]) {
   using namespace emulation;
   const WarpValues rows = exchange_in_warp(~0U, to);
   for (int matrix = 0; matrix < 4; ++matrix) {
@@ -110,7 +110,7 @@ inline int4 load_shared(uint32_t from) {
   return value;
 }
 
-inline float power_of_two(float x) {
+inline float exp2_approx(float x) {
   const float power = std::exp2(x);
   return power < std::numeric_limits<float>::min() ? 0 : power;
 }
@@ -120,37 +120,37 @@ uint32_t pack_pair(float low, float high) {
   return T(low).x | uint32_t{T(high).x} << 16;
 }
 
-inline void begin_products() {
+inline void wgmma_fence() {
   emulation::wgmma::fence();
 }
 
-inline void commit_products() {
+inline void wgmma_commit() {
   emulation::wgmma::commit();
 }
 
 template <int kStillRunning>
-void wait_for_products() {
+void wgmma_wait() {
   emulation::wgmma::wait(kStillRunning);
 }
 
 template <int kCount>
-void pin(float (& /*values*/)[kCount]) {}
+void fence_accumulator(float (& /*values*/)[kCount]) {}
 
-inline bool is_elected() {
+inline bool elect_one() {
   __syncwarp();
   return emulation::lane() == 0;
 }
 
-template <class T, bool kByRows, int kCount>
-void multiply(float (&d)[kCount], const uint32_t (&a)[4], Descriptor where, bool accumulate) {
+template <class T, bool kTransposeB, int kCount>
+void wgmma(float (&d)[kCount], const uint32_t (&a)[4], Descriptor where, bool accumulate) {
   static_assert(2 * kCount <= emulation::wgmma::kMaxColumns);
   emulation::wgmma::start({.d = d,
                            .a = a,
                            .b = where.low | uint64_t{where.high} << 32,
                            .columns = 2 * kCount,
                            .bfloat16 = std::is_same_v<T, c10::BFloat16>,
-                           .transposed = kByRows,
+                           .transposed = kTransposeB,
                            .accumulate = accumulate});
 }
 
-}  // namespace torch_ext::fc_softmax::hopper
+}  // namespace torch_ext::fc_softmax::sm90

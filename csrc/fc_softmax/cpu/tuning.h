@@ -1,0 +1,55 @@
+// The tuning constants of the CPU's sweep. They decide speed, memory and the order of additions.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace torch_ext::fc_softmax {
+
+// A tile is a block of rows by a block of classes. Forward's stays in the first-level cache. In
+// backward the rows are the K of the classes' GEMM, so more of them save passes over its sums.
+constexpr int64_t kMaxClassBlock = 192;
+constexpr int64_t kForwardRowBlock = 48;
+constexpr int64_t kBackwardRowBlock = 192;
+constexpr int64_t kBlockStep = 16;  // blocks are whole registers of any instruction set
+constexpr int64_t kMinBlock = 32;   // blocks shrink to save memory, but shorter GEMMs are too slow
+
+// The microkernel's sums, rows x registers, leave a few of the 16 or 32 registers for operands.
+constexpr int64_t kMicroRows = 6;
+#if defined(CPU_CAPABILITY_AVX512) || defined(__aarch64__)
+constexpr int64_t kMicroRegisters = 4;
+#else
+constexpr int64_t kMicroRegisters = 2;
+#endif
+
+// A longer chain of additions would be less exact than BLAS.
+constexpr int64_t kMaxGemmK = 256;
+// More targets than this in a tile lose fewer digits inside the classes' GEMM than one by one.
+constexpr size_t kMaxSeparateTargets = 32;
+
+// So few rows do not pay for packing the weight, and get a GEMV each. That sums across lanes for
+// every class, which each row after the first has to make up for with this many features.
+constexpr int64_t kMaxGemvRows = 4;
+constexpr int64_t kGemvFeaturesPerRow = 16;
+constexpr int64_t kGemvBlockBytes = 32 << 10;  // of class vectors, for the first-level cache
+
+// With fewer features, packing for bfloat16 GEMMs costs more than they save.
+constexpr int64_t kMinBfloat16Features = 16;
+// With fewer features, a second GEMM is quicker than keeping exponentials in fresh memory.
+constexpr int64_t kMinKeptFeatures = 48;
+
+// Less than this is done before another thread has started.
+constexpr int64_t kMultiplicationsPerThread = 400'000;
+constexpr int64_t kMergedRowsPerThread = 512;
+constexpr int64_t kMergedCandidatesPerThread = 1024;
+
+// The limit on all threads' own arrays together is at least the first, and at most twice that
+// plus the second for each thread.
+constexpr int64_t kMinScratchBytes = 16 << 20;
+constexpr int64_t kScratchBytesPerThread = 2 << 20;
+
+// Each pass of topk over the weight takes rows whose candidates fill the first, or that many rows.
+constexpr double kTopkPassBytes = 64 << 20;
+constexpr double kTopkPassRows = 256;
+
+}  // namespace torch_ext::fc_softmax

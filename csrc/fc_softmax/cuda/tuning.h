@@ -1,0 +1,32 @@
+// The tuning constants of the sweep for any GPU. They decide speed and memory, not the formulas.
+#pragma once
+
+#include <cstdint>
+
+namespace torch_ext::fc_softmax {
+
+// Memory that is not kept gets this part of the workspace, but no more than GEMMs need in order to
+// run at full speed.
+constexpr int64_t kScratchDivisor = 4;
+constexpr int64_t kMaxScratchBytes = int64_t{2} << 30;
+
+// In scores.cu a thread takes several rows, so that it reads the classes' factors once for all.
+constexpr int kStatsThreads = 512;
+constexpr int kStatsRows = 2;
+constexpr int kGradThreads = 256;
+constexpr int kGradRows = 4;
+constexpr int kGradBlocksPerSm = 128;  // enough to fill the GPU; further rows are looped over
+
+// In classes.cu a lane keeps this many loads in registers. Longer vectors are read twice.
+constexpr int kHeldSteps = 2;
+constexpr int kClassThreads = 256;
+
+// In rows.cu a lane starts this many loads before it uses any, so that they overlap.
+constexpr int kLoadsInFlight = 4;
+constexpr int kRowThreads = 128;
+
+// topk first compares the maxima of groups of logits, if that rules out most of the groups.
+constexpr int64_t kTopkGroup = 128;
+constexpr int64_t kTopkGroupsPerResult = 8;
+
+}  // namespace torch_ext::fc_softmax
