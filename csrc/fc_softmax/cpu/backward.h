@@ -8,8 +8,7 @@
 #include "fc_softmax/cpu/gradients.h"
 #include "fc_softmax/cpu/worker.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 template <class A>
 struct BackwardOutputs {
@@ -257,5 +256,4 @@ void sweep_backward(const CpuBackward& sweep) {
   });
 }
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

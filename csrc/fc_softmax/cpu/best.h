@@ -9,8 +9,7 @@
 #include "fc_softmax/cpu/memory.h"
 #include "fc_softmax/cpu/vec.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 // Logits and their columns. Both arrays have room for whole registers past the end.
 template <class A>
@@ -211,5 +210,4 @@ class BestLists {
   int64_t* equals_;
 };
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

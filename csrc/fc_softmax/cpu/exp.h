@@ -8,8 +8,7 @@
 
 #include "fc_softmax/cpu/vec.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 // exp(x) = power * (1 + fraction)
 struct ExpParts {
@@ -88,5 +87,4 @@ class FlushDenormals {
 #endif
 };
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

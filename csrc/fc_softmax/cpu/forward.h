@@ -8,8 +8,7 @@
 #include "fc_softmax/cpu/best.h"
 #include "fc_softmax/cpu/worker.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 template <class Gemm>
 class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
@@ -217,5 +216,4 @@ void sweep_forward(const CpuForward& sweep) {
   });
 }
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

@@ -5,8 +5,7 @@
 
 #include "fc_softmax/cpu/vectors.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 // One worker's sums for a block of the outer axis, or a team's for all of the inner axis. Those
 // that are not wanted are null.
@@ -93,12 +92,11 @@ void write_gradient(const Plan<Gemm>& plan, const Vectors<A>& vectors, c10::Arra
         add_scaled(sums, vector, -dot(vector, sums, width) * scale * scale, width);
       }
       T* to = matrix.row<T>(index);
-      for_each_register<A>(features, [&](int64_t at, int64_t lanes) {
+      for_each_step<kLanes<A>>(features, [&](int64_t at, int64_t lanes) {
         store_narrowed(Vec<A>::loadu(sums + at) * factor, to + at, lanes);
       });
     }
   });
 }
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

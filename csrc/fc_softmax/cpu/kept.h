@@ -6,8 +6,7 @@
 
 #include "fc_softmax/cpu/plan.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 // Backward may run with other threads, strides or GEMMs than forward, so it is told the layout.
 struct KeptHeader {
@@ -66,5 +65,4 @@ class KeptTiles {
   int64_t kept_ = 0;
 };
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

@@ -1,7 +1,11 @@
-// The CPU's kernels, for one instruction set.
+// The CPU's sweeps, for one instruction set.
+
+// On x86 without AVX, at::vec is wider than a register, and GCC warns of the calling convention for
+// such vectors. The functions that take them are always inlined.
+#pragma GCC diagnostic ignored "-Wpsabi"
+
 #include "fc_softmax/cpu/backward.h"
 #include "fc_softmax/cpu/forward.h"
-#include "fc_softmax/row_kernels.h"
 
 namespace torch_ext {
 namespace {
@@ -16,14 +20,6 @@ void dispatch_gemm(ScalarType dtype, const Body& body) {
   body(fc_softmax::FmaGemm<float>{});
 }
 
-template <class A, class Kernel>
-void run_items(const Kernel& kernel) {
-  constexpr int64_t kWorkPerItem = 512;  // a few exponentials and logarithms
-  cpu::parallel_for(kernel.items, kernel.items * kWorkPerItem, [&](int64_t begin, int64_t end) {
-    for (int64_t item = begin; item < end; ++item) kernel.template run<A, void>(item);
-  });
-}
-
 }  // namespace
 
 template <>
@@ -35,12 +31,5 @@ template <>
 void cpu_kernel<kIsa>(const fc_softmax::CpuBackward& args) {
   dispatch_gemm(args.gemm_dtype, [&]<class Gemm>(Gemm) { fc_softmax::sweep_backward<Gemm>(args); });
 }
-
-#define TE_DEFINE_ROW_KERNEL(Kernel)                                   \
-  template <>                                                          \
-  void cpu_kernel<kIsa>(const Kernel& args) {                          \
-    args.is_double ? run_items<double>(args) : run_items<float>(args); \
-  }
-TE_FOR_EACH_ROW_KERNEL(TE_DEFINE_ROW_KERNEL)
 
 }  // namespace torch_ext

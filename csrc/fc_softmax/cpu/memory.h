@@ -9,8 +9,7 @@
 #include "core/block_cache.h"
 #include "core/kernel.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 // Aligned, uninitialised arrays that live as long as this does. For one thread's use.
 class Scratch {
@@ -72,5 +71,4 @@ class Prefetcher {
   int64_t stride_ = 0;
 };
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

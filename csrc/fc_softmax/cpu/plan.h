@@ -13,8 +13,7 @@
 #include "fc_softmax/cpu/memory.h"
 #include "fc_softmax/cpu/vec.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 struct Range {
   int64_t begin;
@@ -204,5 +203,4 @@ void for_vector_ranges(int64_t count, int64_t features, const Body& body) {
   });
 }
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

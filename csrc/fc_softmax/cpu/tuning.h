@@ -43,12 +43,14 @@ constexpr int64_t kMultiplicationsPerThread = 400'000;
 constexpr int64_t kMergedRowsPerThread = 512;
 constexpr int64_t kMergedCandidatesPerThread = 1024;
 
-// The limit on all threads' own arrays together is at least the first, and at most twice that
-// plus the second for each thread.
+// All threads' own arrays together may always take kMinScratchBytes. A large call gets up to twice
+// that, plus kScratchBytesPerThread for each thread.
 constexpr int64_t kMinScratchBytes = 16 << 20;
 constexpr int64_t kScratchBytesPerThread = 2 << 20;
 
-// Each pass of topk over the weight takes rows whose candidates fill the first, or that many rows.
+// topk's candidates take memory for each row, so it passes over the weight with some rows at a
+// time: as many as fit these bytes, but if the workspace allows, enough to be worth reading the
+// weight.
 constexpr double kTopkPassBytes = 64 << 20;
 constexpr double kTopkPassRows = 256;
 

@@ -6,8 +6,7 @@
 
 #include "cpu/convert.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 using cpu::load_widened, cpu::store_narrowed, cpu::Vec;
 
@@ -20,15 +19,6 @@ TE_HOST_DEVICE void for_each_step(int64_t count, const Body& body) {
   const int64_t whole = count / kStep * kStep;
   for (int64_t at = 0; at < whole; at += kStep) body(at, kStep);
   if (whole < count) body(whole, count % kStep);
-}
-
-// The same for stores, a register at a time. The last one steps back and overlaps the one before,
-// since only AVX-512 has quick partial stores.
-template <class A, class Body>
-TE_HOST_DEVICE void for_each_register(int64_t count, const Body& body) {
-  if (count < kLanes<A>) return body(0, count);
-  for (int64_t first = 0; first < count - kLanes<A>; first += kLanes<A>) body(first, kLanes<A>);
-  body(count - kLanes<A>, kLanes<A>);
 }
 
 // Reduces kCount registers at once: lane i of the result combines all lanes of source(i).
@@ -72,5 +62,4 @@ TE_HOST_DEVICE A dot(const A* a, const A* b, int64_t count) {
       count, [&](int64_t at) { return Vec<A>::loadu(a + at) * Vec<A>::loadu(b + at); });
 }
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

@@ -3,8 +3,7 @@
 
 #include "fc_softmax/cpu/gemm/pack.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 enum class Storage : uint8_t {
   InPlace,   // the matrix is dense, padded and of that type already
@@ -90,5 +89,4 @@ class Vectors {
   A* scales_;
 };
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

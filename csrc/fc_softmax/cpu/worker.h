@@ -12,8 +12,7 @@
 #include "fc_softmax/cpu/gemm/operands.h"
 #include "fc_softmax/cpu/kept.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 // What the workers of a sweep share.
 template <class Gemm>
@@ -153,8 +152,9 @@ class alignas(kCacheLine) Worker {
     prefetch(plan_.outer().matrix, share.block_at(outer_block_.end, plan_.outer().block));
   }
 
+  // Not beside GEMVs, whose few rows keep little, and which would be late with the weight.
   void prefetch_kept(Tile tile) {
-    if (tile.classes.size() <= 0) return;
+    if (tile.classes.size() <= 0 || plan_.uses_gemv) return;
     const auto* kept = kept_.at(tile).exponentials;
     prefetcher_.add(kept, tile.rows.size() * plan_.classes.block * sizeof(*kept));
   }
@@ -268,5 +268,4 @@ class alignas(kCacheLine) Worker {
   Prefetcher prefetcher_;
 };
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

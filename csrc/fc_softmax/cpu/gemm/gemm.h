@@ -13,8 +13,7 @@
 #include "fc_softmax/cpu/tuning.h"
 #include "fc_softmax/cpu/vec.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 // A corner of c, of kRows x kRegisters registers, which stay in place over all of k.
 template <class A, int kRows, int kRegisters>
@@ -86,7 +85,7 @@ struct FmaGemm {
     }
   }
 
-  // The same where a is a tile or its transpose: one accumulator per value, which k counts.
+  // The same where a is a tile of accumulators, or its transpose. Here k counts values, not words.
   static void multiply_tile(const GemmShape& shape, const A* a, const A* b, A* c, A* /*buffer*/,
                             Prefetcher& prefetcher) {
     multiply(shape, a, b, c, prefetcher);
@@ -129,7 +128,7 @@ struct Bfloat16Gemm {
     multiply_bfloat16(shape, a, b, c);
   }
 
-  // Packs the tile into `buffer` first. It is padded with zeros to kMStep rows and whole registers.
+  // Packs the tile into `buffer` first. The tile has zeros up to kMStep rows and whole registers.
   static void multiply_tile(GemmShape shape, const float* a, const float* b, float* c,
                             float* buffer, Prefetcher& prefetcher) {
     constexpr int64_t kWords = kLanes<float>;
@@ -172,5 +171,4 @@ struct Bfloat16Gemm {
 };
 #endif
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

@@ -4,8 +4,7 @@
 #include "fc_softmax/cpu/gemm/gemm.h"
 #include "fc_softmax/cpu/vectors.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 // What a sweep will ask of an axis.
 struct Uses {
@@ -110,5 +109,4 @@ class Operands : public Vectors<typename Gemm::Acc> {
   A* transposed_;
 };
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

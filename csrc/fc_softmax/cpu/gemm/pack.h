@@ -5,8 +5,7 @@
 #include "cpu/transpose.h"
 #include "fc_softmax/cpu/plan.h"
 
-namespace torch_ext::fc_softmax {
-inline namespace CPU_CAPABILITY {
+namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
 // Dense vectors. Where there are fewer than kLanes, the last stands for the missing ones.
 template <class T>
@@ -60,7 +59,7 @@ __attribute__((flatten)) void pack_b_transposed(const Panel<T>& panel, A* out, i
   });
 }
 
-// The vectors become rows of a, with k load_words the features.
+// The vectors become rows of a, with k along the features.
 template <class Gemm, class T, class A>
 __attribute__((flatten)) void pack_a(const Panel<T>& panel, A* out, int64_t stride) {
   constexpr int64_t kVnni = Gemm::kVnni;
@@ -123,5 +122,4 @@ __attribute__((flatten)) void widen(const Matrix matrix, Range range, int64_t fe
   }
 }
 
-}  // namespace CPU_CAPABILITY
-}  // namespace torch_ext::fc_softmax
+}  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

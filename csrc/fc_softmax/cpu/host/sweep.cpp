@@ -93,8 +93,8 @@ class CpuSweep final : public Sweep {
         inputs.options.workspace_bytes, std::max(kTopkPassBytes, kTopkPassRows * row_bytes)));
     const int64_t step = std::max(room / row_bytes, kBlockStep);
     const CpuSweepArgs all = describe(inputs);
-    if (std::count(all.columns, all.columns + all.row_count, kIgnored) >
-        0) {  // the kernels skip those
+    // The kernels skip ignored rows.
+    if (std::count(all.columns, all.columns + all.row_count, kIgnored) > 0) {
       best.logits.zero_();
       best.columns.zero_();
     }
