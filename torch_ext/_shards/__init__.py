@@ -12,5 +12,6 @@
     gather      whole tensors from shards
     meeting     whether all ranks have come to save or gather
 
-What no hook can see, the ranks find by comparing fingerprints: csrc/fc_softmax/ranks/shard_record.h.
+What no hook can see, the ranks find by comparing fingerprints:
+csrc/fc_softmax/ranks/shard_record.h.
 """

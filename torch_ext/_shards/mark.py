@@ -15,8 +15,8 @@ from torch_ext._shards.meeting import meet_to_save
 # A DistributedFCSoftmax, or a scripted one, which keeps its attributes but not its class.
 Head = Any
 
-# The last fields of ShardRecord in csrc/fc_softmax/ranks/shard_record.h. As slices, they are empty in
-# the shorter record of an older TorchScript file.
+# The last fields of ShardRecord in csrc/fc_softmax/ranks/shard_record.h. As slices, they are
+# empty in the shorter record of an older TorchScript file.
 _LOADED_FINGERPRINT, _SUSPECT_FINGERPRINT, _LOG_GRADIENT_SCALE = (
     slice(field, field + 1) for field in range(3, 6)
 )

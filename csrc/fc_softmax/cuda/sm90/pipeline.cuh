@@ -3,10 +3,10 @@
 // vectors in registers, and take turns on the tensor cores (ping-pong): while one runs its GEMM,
 // the other runs its epilogue.
 //
-// A warp has 16 rows of a tile, one per held vector. In wgmma's accumulator, a thread's entry 4 j +
-// 2 h + i is at row lane / 4 + 8 h and column 8 j + 2 (lane % 4) + i. So a thread has two rows, h =
-// 0 and 1, which the code calls halves, and shares them with a quad of four lanes. Pairs of
-// entries, in order, make up an A operand.
+// A warp has 16 rows of a tile, one per held vector. In wgmma's accumulator, a thread has
+//   entry 4 j + 2 h + i  at  row lane / 4 + 8 h,  column 8 j + 2 (lane % 4) + i.
+// So a thread has two rows, h = 0 and 1, which the code calls halves, and shares them with a quad
+// of four lanes. Pairs of entries, in order, make up an A operand.
 #pragma once
 
 #include "core/cuda_helpers.h"

@@ -107,7 +107,7 @@ struct OnlineSoftmax {
   const SlabLogits& logits;
   float scale_log2;
   int target[2];
-  float max[2] = {-1e30F, -1e30F};  // finite in either scale_log2
+  float max[2] = {-1e30F, -1e30F};  // stays finite when divided by log2(e)
   float reference[2] = {-1e30F, -1e30F};
   float sum[2] = {};
   float decay[2] = {};
