@@ -1,8 +1,8 @@
 // Merges all of a tile's items into its slots, in an order that does not depend on the threads.
 #pragma once
 
-#include "scatter/cpu_sieve.h"
-#include "scatter/cpu_tiling.h"
+#include "scatter/cpu/hot_slot.h"
+#include "scatter/cpu/tiling.h"
 
 namespace torch_ext::scattering {
 namespace {

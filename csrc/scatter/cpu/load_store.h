@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "cpu/copy.h"
-#include "scatter/cpu_boxes.h"
+#include "scatter/cpu/chunks.h"
 
 namespace torch_ext::scattering {
 namespace {

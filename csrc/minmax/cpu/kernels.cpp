@@ -1,6 +1,6 @@
 // Threads walk the tiles of cpu_plan.h, and hand their lines to the arithmetic of cpu_lines.h.
 #include "cpu/parallel.h"
-#include "minmax/cpu_sums.h"
+#include "minmax/cpu/sums.h"
 
 namespace torch_ext {
 namespace minmax {

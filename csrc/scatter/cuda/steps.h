@@ -2,7 +2,7 @@
 // and a count, which start() sets, the items' terms update, and the last steps read.
 #pragma once
 
-#include "scatter/cuda_atomics.h"
+#include "scatter/cuda/atomics.h"
 
 namespace torch_ext::scattering {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "scatter/cuda_groups.h"
+#include "scatter/cuda/groups.h"
 
 namespace torch_ext::scattering {
 namespace {

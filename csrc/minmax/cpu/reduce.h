@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/copy.h"
-#include "minmax/cpu_lines.h"
+#include "minmax/cpu/lines.h"
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 

@@ -2,7 +2,7 @@
 // treat all elements of a row alike: a replace, and the gradients of a sum and a mean.
 #pragma once
 
-#include "scatter/cpu_items.h"
+#include "scatter/cpu/items.h"
 
 namespace torch_ext::scattering {
 namespace {

@@ -1,7 +1,7 @@
 // The formulas of math.h over packed runs of at most kChunk elements.
 #pragma once
 
-#include "scatter/cpu_copy.h"
+#include "scatter/cpu/load_store.h"
 
 namespace torch_ext::scattering {
 namespace {

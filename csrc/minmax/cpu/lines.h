@@ -1,8 +1,8 @@
 // The arithmetic, on lines along which every operand is dense or constant.
 #pragma once
 
-#include "minmax/cpu_lanes.h"
-#include "minmax/cpu_plan.h"
+#include "minmax/cpu/plan.h"
+#include "minmax/cpu/register.h"
 #include "minmax/math.h"
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {

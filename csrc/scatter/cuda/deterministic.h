@@ -3,7 +3,7 @@
 // items that share a slot is merged beforehand.
 #pragma once
 
-#include "scatter/cuda_steps.h"
+#include "scatter/cuda/steps.h"
 
 namespace torch_ext::scattering {
 namespace {

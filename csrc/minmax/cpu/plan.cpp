@@ -1,4 +1,4 @@
-#include "minmax/cpu_plan.h"
+#include "minmax/cpu/plan.h"
 
 #include <bit>
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <span>
 
-#include "scatter/cpu_fold.h"
+#include "scatter/cpu/reduce.h"
 
 namespace torch_ext::scattering {
 namespace {

@@ -1,5 +1,5 @@
-#include "scatter/cpu_sorted_rows.h"
-#include "scatter/cpu_tiles.h"
+#include "scatter/cpu/sorted_rows.h"
+#include "scatter/cpu/tiles.h"
 
 namespace torch_ext {
 

@@ -4,7 +4,7 @@
 
 #include <bit>
 
-#include "scatter/cpu_copy.h"
+#include "scatter/cpu/load_store.h"
 
 namespace torch_ext::scattering {
 namespace {

@@ -1,7 +1,7 @@
 // Forward and backward for any index, tile by tile.
 #pragma once
 
-#include "scatter/cpu_winners.h"
+#include "scatter/cpu/winners.h"
 
 namespace torch_ext::scattering {
 namespace {

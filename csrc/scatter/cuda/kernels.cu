@@ -1,6 +1,6 @@
 // Where the slots of whole outers fit in shared memory, one kernel runs all steps on them. Else
 // each step is a kernel over the whole tensor.
-#include "scatter/cuda_ordered.h"
+#include "scatter/cuda/deterministic.h"
 
 namespace torch_ext {
 namespace scattering {

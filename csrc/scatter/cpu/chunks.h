@@ -8,7 +8,7 @@
 #include <array>
 
 #include "cpu/simd.h"
-#include "scatter/cpu_dispatch.h"
+#include "scatter/cpu/dispatch.h"
 
 namespace torch_ext::scattering {
 namespace {

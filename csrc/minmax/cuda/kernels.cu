@@ -6,8 +6,8 @@
 #include "core/cuda_helpers.h"
 #include "core/divider.h"
 #include "core/store_pack.h"
-#include "minmax/cuda_sums.h"
-#include "minmax/cuda_walk.h"
+#include "minmax/cuda/period.h"
+#include "minmax/cuda/sums.h"
 #include "minmax/math.h"
 
 namespace torch_ext {

@@ -2,7 +2,7 @@
 // first brought to their layout, a tile at a time, in cache.
 #include <memory>
 
-#include "channel_shuffle/cpu_channels.h"
+#include "channel_shuffle/cpu/channels.h"
 #include "cpu/parallel.h"
 
 namespace torch_ext {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/parallel.h"
-#include "minmax/cpu_fold.h"
+#include "minmax/cpu/reduce.h"
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 

@@ -5,8 +5,8 @@
 #include <bit>
 #include <optional>
 
-#include "scatter/cpu_items.h"
-#include "scatter/cpu_runs.h"
+#include "scatter/cpu/elementwise.h"
+#include "scatter/cpu/items.h"
 
 namespace torch_ext::scattering {
 namespace {

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <vector>
 
-#include "scatter/cpu_rows.h"
-#include "scatter/cpu_runs.h"
+#include "scatter/cpu/elementwise.h"
+#include "scatter/cpu/rows.h"
 
 namespace torch_ext::scattering {
 namespace {
