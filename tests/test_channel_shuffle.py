@@ -206,7 +206,7 @@ def test_one_output_unused_and_backward_twice(device, used):
 
 def test_unsupported_differentiation_is_refused():
     x = torch.randn(2, 4, 3)
-    with pytest.raises(RuntimeError, match="functorch transforms"):
+    with pytest.raises(RuntimeError, match=r"^channel_shuffle: torch\.func"):
         torch.func.grad(lambda x: te.channel_shuffle(x, 2).sum())(x)
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp is not implemented"):
         te.channel_shuffle(forward_ad.make_dual(x, x), 2)

@@ -236,8 +236,9 @@ def known_values(rank, size, where):
         te.distributed.all_reduce(steps, "median")
     with pytest.raises(TypeError, match=r"all_reduce: expected input .* got ComplexFloat"):
         te.distributed.all_reduce(steps.cfloat())
-    with pytest.raises(RuntimeError, match="functorch"):
-        torch.func.grad(lambda x: te.distributed.all_reduce(x).sum())(steps)
+    for name in ("all_reduce", "all_gather", "reduce_scatter"):
+        with pytest.raises(RuntimeError, match=rf"^{name}: torch\.func"):
+            torch.func.vjp(getattr(te.distributed, name), steps)
 
 
 @on_every_backend

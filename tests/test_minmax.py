@@ -317,8 +317,10 @@ def test_backward_twice(device):
 
 def test_unsupported_differentiation_is_refused():
     x = torch.randn(3)
-    with pytest.raises(RuntimeError, match="functorch transforms"):
+    with pytest.raises(RuntimeError, match=r"^minimum: torch\.func"):
         torch.func.grad(lambda x: te.minimum(x, -x).sum())(x)
+    with pytest.raises(RuntimeError, match=r"^maximum_grad: torch\.func"):
+        torch.func.grad(lambda grad: te.maximum_grad(x, -x, grad)[0].sum())(x)
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp is not implemented"):
         te.minimum(x, forward_ad.make_dual(x, x))
 

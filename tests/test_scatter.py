@@ -198,22 +198,22 @@ PATHS = {
     "skewed rows of whole groups": ((1, 6, 1300, 8), "skewed rows"),
 }
 LARGE_PATHS = {
-    "parts of a line": ((1, 100, 70_003, 1), "skewed elements"),
+    "splits of a line": ((1, 100, 70_003, 1), "skewed elements"),
     "a line beyond the cache": ((1, 530_000, 40_003, 1), "skewed negative elements"),
     "tiles of few slots": ((4, 23, 5000, 1), "elements"),
     "tiles of lines": ((151, 200, 250, 1), "elements"),
     "tiles of columns": ((1, 4100, 300, 65), "elements"),
-    "winners of a line": ((1, 9000, 150_003, 1), "skewed negative elements"),
-    "winners of columns": ((1, 1000, 45_000, 3), "elements"),
-    "parts of columns": ((2, 10, 3000, 11), "elements"),
+    "splits of a line of many slots": ((1, 9000, 150_003, 1), "skewed negative elements"),
+    "splits of columns": ((2, 10, 3000, 11), "elements"),
     "tiles of sparse columns": ((1, 400, 30, 203), "elements"),
     "tiles of transposed columns": ((1, 300, 500, 161), "transposed elements"),
-    "parts of rows": ((1, 20, 3000, 33), "negative rows"),
+    "splits of rows": ((1, 20, 3000, 33), "negative rows"),
     "narrow rows": ((2, 900, 4000, 5), "negative rows"),
     "mostly unnamed rows": ((2, 1000, 300, 70), "rows"),
     "transposed rows": ((1, 900, 3000, 16), "transposed rows"),
+    "rows wider than a copy's chunk": ((1, 5, 2, 33_000), "rows"),
     "many wide rows": ((1, 8, 20, 2060), "rows"),
-    "shared rows": ((2, 900, 3000, 16), "skewed rows"),
+    "many skewed rows": ((2, 900, 3000, 16), "skewed rows"),
 }
 
 
@@ -249,26 +249,6 @@ def test_large_tensors_whose_dimensions_do_not_merge(device, shape, reduce):
     input, src, grad = (exact_values(wider, torch.float32, device)[..., 3:] for _ in "abc")
     index = torch.randint(shape[0], wider, device=device)[..., 3:]
     check(input, 0, index, src, grad, reduce, False, ordered=False)
-
-
-@pytest.mark.parametrize("reduce", [None, "mean", "max"])
-@pytest.mark.parametrize(
-    ("sizes", "kind"),
-    [((1, 20, 40, 1), "elements"), ((1, 2, 4, 13), "elements"), ((1, 3, 3, 13), "rows")],
-)
-def test_results_beyond_the_cache(sizes, kind, reduce):
-    """These are written past the cache. A small case, repeated, saves a large reference."""
-    input, dim, index, src, grad = make_case(sizes, kind, reduce, torch.float64, "cpu")
-    expected = run(reference.scatter, input, dim, index, src, grad, reduce)
-    width = 1 if sizes[-1] == 1 else 23
-    outers = (16 << 20) // (src.nbytes * width) + 1
-
-    def repeat(x):
-        return x.repeat(outers, 1, width)
-
-    index = index[:, :, :1].expand(outers, -1, 13 * width) if kind == "rows" else repeat(index)
-    results = run(te.scatter, repeat(input), dim, index, repeat(src), repeat(grad), reduce)
-    assert all(map(torch.equal, results, map(repeat, expected)))
 
 
 @needs_gpu

@@ -109,7 +109,7 @@ def test_memory_grows_with_the_inputs(path):
 
 def test_torch_func_is_refused():
     input, index = torch.randn(3), torch.tensor([1, 1])
-    with pytest.raises(RuntimeError, match="functorch"):
+    with pytest.raises(RuntimeError, match=r"^scatter: torch\.func"):
         torch.func.grad(lambda x: te.scatter(x, 0, index, x).sum())(input)
 
 

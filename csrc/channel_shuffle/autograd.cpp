@@ -76,7 +76,9 @@ variable_list with_autograd(const Tensor& x1, const std::optional<Tensor>& x2, S
                             at::MemoryFormat format) {
   const Settings settings{std::move(channels), std::move(groups), std::move(split), wanted, format};
   const bool records = needs_autograd(x1) || (x2 && needs_autograd(*x2));
-  return records ? ChannelShuffle::apply(x1, x2, settings) : call_below_autograd(x1, x2, settings);
+  if (!records) return call_below_autograd(x1, x2, settings);
+  refuse_torch_func("channel_shuffle");
+  return ChannelShuffle::apply(x1, x2, settings);
 }
 
 }  // namespace

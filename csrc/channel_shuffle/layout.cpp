@@ -81,14 +81,13 @@ void fill_on_cpu(Inputs& inputs, int64_t groups, int64_t first_channel, MemoryFo
   CpuArgs args{.element_bytes = static_cast<int>(inputs[0].element_size()),
                .groups = groups,
                .first_channel = first_channel};
-  View* views[4];
-  const int64_t* strides[4];
-  int count = 0;
+  c10::SmallVector<const Tensor*, 4> tensors;
+  c10::SmallVector<int64_t*, 4> merged;
   const auto add_view = [&](View& view, const Tensor& tensor, const void* data) {
     view.data = static_cast<char*>(const_cast<void*>(data));
     view.channels = tensor.sizes()[1];
-    views[count] = &view;
-    strides[count++] = tensor.strides().data();
+    tensors.push_back(&tensor);
+    merged.push_back(view.strides);
   };
   for (const int part : {0, 1}) {
     const Tensor& input = inputs[part];
@@ -100,23 +99,15 @@ void fill_on_cpu(Inputs& inputs, int64_t groups, int64_t first_channel, MemoryFo
   args.group_size = (args.inputs[0].channels + args.inputs[1].channels) / groups;
 
   const at::IntArrayRef sizes = inputs[0].sizes();
+  const DimMerger merger{args.dims, args.sizes, merged};
   const auto add_dim = [&](int64_t dim) {
-    if (dim != 1 && sizes[dim] == 1) return true;
-    const int last = args.dims - 1;
-    bool merges = dim != 1 && last >= 0 && last != args.channel_dim;
-    for (int at = 0; merges && at < count; ++at) {
-      merges = strides[at][dim] == views[at]->strides[last] * args.sizes[last];
+    int64_t strides[4];
+    for (size_t at = 0; at < tensors.size(); ++at) strides[at] = tensors[at]->strides()[dim];
+    if (dim != 1) {
+      return sizes[dim] == 1 || merger.add(sizes[dim], strides, args.channel_dim != args.dims - 1);
     }
-    if (merges) {
-      args.sizes[last] *= sizes[dim];
-      return true;
-    }
-    if (args.dims == kMaxDims) return false;
-    for (int at = 0; at < count; ++at) views[at]->strides[args.dims] = strides[at][dim];
-    if (dim == 1) args.channel_dim = args.dims;
-    args.sizes[args.dims++] =
-        dim == 1 ? args.outputs[0].channels + args.outputs[1].channels : sizes[dim];
-    return true;
+    args.channel_dim = args.dims;
+    return merger.add(args.outputs[0].channels + args.outputs[1].channels, strides, false);
   };
   args.channel_dim = -1;
   const bool channels_last = format != MemoryFormat::Contiguous;

@@ -1,47 +1,14 @@
-#include <ATen/Parallel.h>
-
 #include <algorithm>
 
 #include "collectives/math.h"
-
-#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-#include <immintrin.h>
-#define TE_HAS_F16C
-#endif
+#include "cpu/convert.h"
+#include "cpu/parallel.h"
 
 namespace torch_ext {
 namespace {
 
 // Partial results of one block stay in the L1 cache.
 constexpr int64_t kBlock = 1024;
-
-template <class T>
-void widen(const T* __restrict source, float* __restrict wide, int64_t count) {
-  int64_t i = 0;
-#ifdef TE_HAS_F16C
-  if constexpr (std::is_same_v<T, c10::Half>) {
-    for (; i + 8 <= count; i += 8) {
-      const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + i));
-      _mm256_storeu_ps(wide + i, _mm256_cvtph_ps(halves));
-    }
-  }
-#endif
-  for (; i < count; ++i) wide[i] = source[i];
-}
-
-template <class T>
-void narrow(const float* __restrict wide, T* __restrict output, int64_t count) {
-  int64_t i = 0;
-#ifdef TE_HAS_F16C
-  if constexpr (std::is_same_v<T, c10::Half>) {
-    for (; i + 8 <= count; i += 8) {
-      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(output + i), halves);
-    }
-  }
-#endif
-  for (; i < count; ++i) output[i] = wide[i];
-}
 
 template <Reduction reduction, class T>
 __attribute__((noinline)) void combine_arrays(const T* first, const T* second, T* output,
@@ -77,7 +44,7 @@ void reduce_ranks(const ReduceRanksArgs& args) {
     const auto read = [&](size_t rank, [[maybe_unused]] Wide* buffer) -> const Wide* {
       const T* source = static_cast<const T*>(args.sources[rank]) + start;
       if constexpr (kWidens) {
-        widen(source, buffer, count);
+        cpu::convert(source, count, buffer);
         return buffer;
       } else {
         return source;
@@ -97,7 +64,7 @@ void reduce_ranks(const ReduceRanksArgs& args) {
         for (int64_t i = 0; i < count; ++i) result[i] /= static_cast<Wide>(ranks);
       }
     }
-    if constexpr (kWidens) narrow(result, output, count);
+    if constexpr (kWidens) cpu::convert(result, count, output);
   }
 }
 
@@ -154,7 +121,8 @@ void cpu_kernel<kIsa>(const ReduceRanksArgs& args) {
 template <>
 void cpu_kernel<kIsa>(const RankGradientArgs& args) {
   dispatch_floating(args.dtype, [&]<class T>(T) {
-    at::parallel_for(0, args.count, 32 * kBlock, [args](int64_t begin, int64_t end) {
+    const int64_t work = (2 * args.ranks + 1) * args.count * sizeof(T);
+    cpu::parallel_for(args.count, work, [args](int64_t begin, int64_t end) {
       for (int64_t start = begin; start < end; start += kBlock) {
         rank_gradient<kBlock, T>(args, start, static_cast<int>(std::min(kBlock, end - start)));
       }

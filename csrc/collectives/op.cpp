@@ -104,6 +104,7 @@ struct Saved {
 };
 
 struct ReduceScatter : torch::autograd::Function<ReduceScatter> {
+  static constexpr const char* kName = "reduce_scatter";
   static constexpr bool is_traceable = true;
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, std::string_view op,
@@ -123,6 +124,7 @@ struct ReduceScatter : torch::autograd::Function<ReduceScatter> {
 };
 
 struct AllReduce : torch::autograd::Function<AllReduce> {
+  static constexpr const char* kName = "all_reduce";
   static constexpr bool is_traceable = true;
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, std::string_view op,
@@ -152,6 +154,7 @@ struct AllReduce : torch::autograd::Function<AllReduce> {
 };
 
 struct AllGather : torch::autograd::Function<AllGather> {
+  static constexpr const char* kName = "all_gather";
   static constexpr bool is_traceable = true;
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
@@ -170,6 +173,7 @@ struct AllGather : torch::autograd::Function<AllGather> {
 };
 
 struct AllToAll : torch::autograd::Function<AllToAll> {
+  static constexpr const char* kName = "_all_to_all";
   static constexpr bool is_traceable = true;
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
@@ -204,7 +208,10 @@ void register_kernels(torch::Library& library) {
 
 template <class Function, auto kOp, class... Names>
 at::Tensor differentiable(const at::Tensor& input, Names... names) {
-  if (needs_autograd(input)) return Function::apply(input, names...);
+  if (needs_autograd(input)) {
+    refuse_torch_func(Function::kName);
+    return Function::apply(input, names...);
+  }
   const at::AutoDispatchBelowADInplaceOrView guard;
   return kOp(input, names...);
 }

@@ -1,7 +1,7 @@
 // What a kernel file needs in order to be launched. Free of ATen, so that nvcc reads it quickly.
 //
 // A kernel is named by the struct of its arguments. A family's kernels.h holds that struct and
-// declares the kernel; cpu.cpp and cuda.cu define it; op.cpp calls launch() from core/launch.h.
+// declares the kernel; its cpu/ and cuda/ define it; op.cpp calls launch() from core/launch.h.
 #pragma once
 
 #include <cstdint>

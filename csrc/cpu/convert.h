@@ -13,7 +13,7 @@ namespace torch_ext::cpu::inline CPU_CAPABILITY {
 template <class A>
 using Vec = at::vec::Vectorized<A>;
 
-// Lanes past `count` are zero.
+// Loads `count` values of T as A. Lanes past them are zero.
 template <class T, class A = Accumulator<T>>
 TE_HOST_DEVICE Vec<A> load_widened(const T* from, int64_t count = Vec<A>::size()) {
   if constexpr (std::is_same_v<A, T>) {
@@ -34,6 +34,7 @@ TE_HOST_DEVICE Vec<A> load_widened(const T* from, int64_t count = Vec<A>::size()
   }
 }
 
+// Rounds to nearest. With AVX512-BF16, a denormal bfloat16 becomes zero.
 template <class T, class A>
 TE_HOST_DEVICE void store_narrowed(Vec<A> values, T* to, int64_t count = Vec<A>::size()) {
   if constexpr (std::is_same_v<A, T>) {
@@ -51,6 +52,20 @@ TE_HOST_DEVICE void store_narrowed(Vec<A> values, T* to, int64_t count = Vec<A>:
     at::vec::convert<T>(values).store(narrowed);
     std::memcpy(to, narrowed, Vec<A>::size() * sizeof(T));
   }
+}
+
+// A static_cast of each element of an array, which keeps denormals.
+template <class From, class To>
+TE_HOST_DEVICE void convert(const From* __restrict from, int64_t count, To* __restrict to) {
+  constexpr int64_t kStep = Vec<float>::size();
+  int64_t at = 0;
+  // Compilers vectorise the last loop themselves, except for float16.
+  if constexpr (std::is_same_v<From, c10::Half> && std::is_same_v<To, float>) {
+    for (; at + kStep <= count; at += kStep) load_widened(from + at).store(to + at);
+  } else if constexpr (std::is_same_v<From, float> && std::is_same_v<To, c10::Half>) {
+    for (; at + kStep <= count; at += kStep) store_narrowed(Vec<float>::loadu(from + at), to + at);
+  }
+  for (; at < count; ++at) to[at] = static_cast<To>(from[at]);
 }
 
 }  // namespace torch_ext::cpu::inline CPU_CAPABILITY

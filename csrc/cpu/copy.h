@@ -1,4 +1,5 @@
 // Copies between two strided arrays, on one thread. Callers cut large ones to suit the cache.
+// A line is one pass of the innermost loop.
 #pragma once
 
 #include "core/dims.h"
@@ -11,11 +12,11 @@ struct Axis {
   int64_t to = 0, from = 0;  // strides, in elements
 };
 
-// The shape that two arrays share, from the destination's innermost axis out.
-struct Box {
+// Nested loops over two arrays of one shape, from the destination's innermost axis out.
+struct LoopNest {
   static constexpr int kMaxAxes = kMaxDims + 2;  // the channels, and a wide element, may take two
 
-  // Merges what it can, since long axes are fast.
+  // Adds an outer loop, or lengthens the last one where both arrays allow: long loops are fast.
   void add(Axis axis) {
     if (axis.size == 1) return;
     Axis& last = axes[count == 0 ? 0 : count - 1];
@@ -53,23 +54,14 @@ struct Box {
   Axis axes[kMaxAxes];
 };
 
-inline Box make_box(int dims, const int64_t* sizes, const int64_t* to, const int64_t* from) {
-  Box box;
-  for (int dim = 0; dim < dims; ++dim) box.add({sizes[dim], to[dim], from[dim]});
-  return box;
+inline LoopNest make_loops(int dims, const int64_t* sizes, const int64_t* to, const int64_t* from) {
+  LoopNest loops;
+  for (int dim = 0; dim < dims; ++dim) loops.add({sizes[dim], to[dim], from[dim]});
+  return loops;
 }
 
-// What pays when the arrays are parts of tensors too large for the cache.
-struct Traffic {
-  static Traffic of(int64_t tensor_bytes) {
-    return {tensor_bytes >= kStreamedBytes / 2, tensor_bytes >= kStreamedBytes};
-  }
-
-  bool prefetches = false;  // where the hardware cannot follow
-  bool streams = false;     // long lines are written around the cache
-};
-
-// Elements have 1, 2, 4, 8 or 16 bytes.
-void copy(const Box& box, int element_bytes, void* to, const void* from, Traffic traffic = {});
+// Elements have 1, 2, 4, 8 or 16 bytes. With `streams`, long dense lines bypass the cache.
+void copy(const LoopNest& loops, int element_bytes, void* to, const void* from,
+          bool streams = false);
 
 }  // namespace torch_ext::cpu::inline CPU_CAPABILITY

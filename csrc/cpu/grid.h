@@ -38,8 +38,8 @@ inline int64_t even_part(int64_t size, int64_t most) {
   return size <= most ? size : ceil_div(size, ceil_div(size, most));
 }
 
-// Enlarges a tile from its innermost dimension out, up to `capacity` elements. Where it can, the
-// first cut leaves a multiple of `granule` elements, a power of two.
+// Enlarges a tile's `extents` from the innermost dimension out, up to `capacity` elements. Where it
+// can, it makes the tile's dense runs a multiple of `granule` elements, a power of two.
 inline void grow(int dims, const int64_t* sizes, int64_t capacity, int64_t granule,
                  Extents& extents) {
   for (int dim = 0; dim < dims; ++dim) {
@@ -72,8 +72,9 @@ struct Tile {
 class Grid {
  public:
   Grid(int dims, const int64_t* sizes, const Extents& extents, const Order& order = kMemoryOrder)
-      : dims_(dims), sizes_(sizes), extents_(extents), order_(order) {
+      : dims_(dims), extents_(extents), order_(order) {
     for (int dim = 0; dim < dims; ++dim) {
+      sizes_[dim] = sizes[dim];
       counts_[dim] = sizes[dim] <= extents[dim] ? 1 : ceil_div(sizes[dim], extents[dim]);
     }
   }
@@ -96,12 +97,12 @@ class Grid {
 
  private:
   int dims_;
-  const int64_t* sizes_;
-  Extents extents_, counts_;
+  Extents sizes_, extents_, counts_;
   Order order_;
 };
 
-// The dimension along which a tensor is closest to dense, if that is not its first that varies.
+// The dimension with the smallest stride, or -1 where that is the innermost one anyway. Broadcast
+// dimensions do not count.
 inline int transposed_dim(int dims, const int64_t* strides) {
   int first = 0;
   while (first < dims && strides[first] == 0) ++first;

@@ -1,28 +1,28 @@
-// Interleaves a few arrays into one, or takes them apart again: a transposition with a short side.
+// Interleaves a few arrays into one array of records, with a field from each, or the reverse.
 #pragma once
 
 #include "core/kernel.h"
 
 namespace torch_ext::cpu::inline CPU_CAPABILITY {
 
-constexpr int kMaxStrands = 8;
+constexpr int kMaxFields = 8;
 
-// In each row, element i of strand s is element i * strands + s of the woven array.
-struct Weave {
+// In each row, element i of field f is element i * (the number of fields) + f of `records`.
+struct Interleaving {
   struct Rows {
     char* data;
     int64_t step;  // in bytes
   };
 
-  int64_t rows, length;
-  Rows woven;
-  Rows strands[kMaxStrands];  // when unweaving, those with null data are dropped
-  int64_t rows_ahead;         // to prefetch, if any
+  int64_t rows, length;  // a row has `length` records
+  Rows records;
+  Rows fields[kMaxFields];  // deinterleaving skips those with null data
 };
 
-using WeaveKernel = void (*)(const Weave&);
+using InterleaveKernel = void (*)(const Interleaving&);
 
-// There are kernels for 2, 3, 4 and 8 strands that are not very short. Otherwise it is null.
-WeaveKernel find_weave_kernel(bool unweaves, int64_t strands, int64_t length, int element_bytes);
+// There are kernels for 2, 3, 4 and 8 fields, unless rows are very short. Otherwise it is null.
+InterleaveKernel find_interleave_kernel(bool deinterleaves, int64_t fields, int64_t length,
+                                        int element_bytes);
 
 }  // namespace torch_ext::cpu::inline CPU_CAPABILITY

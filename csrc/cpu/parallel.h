@@ -2,20 +2,18 @@
 #pragma once
 
 #include <ATen/Parallel.h>
+#include <c10/util/FunctionRef.h>
 
-#include "core/kernel.h"
+#include "cpu/tuning.h"
 
 namespace torch_ext::cpu::inline CPU_CAPABILITY {
 
-// Work is measured in the bytes that dense loops read and write in the same time. Less than this
-// is done before another thread has started.
-constexpr int64_t kWorkPerThread = 256 << 10;
-
-// Calls body(begin, end) for ranges of `parts`, on the threads that their work is worth.
-template <class Body>
-void parallel_for(int64_t parts, int64_t work, const Body& body) {
-  if (work < 2 * kWorkPerThread) return body(0, parts);
-  at::parallel_for(0, parts, parts / (work / kWorkPerThread), body);
+// Calls body(begin, end) for ranges that cover [0, count), on as many threads as `work` is worth.
+// That is the whole loop's, in the unit of kWorkPerThread.
+inline void parallel_for(int64_t count, int64_t work,
+                         c10::function_ref<void(int64_t, int64_t)> body) {
+  if (count < 2 || work < 2 * kWorkPerThread) return body(0, count);
+  at::parallel_for(0, count, count / (work / kWorkPerThread), body);
 }
 
 }  // namespace torch_ext::cpu::inline CPU_CAPABILITY

@@ -1,4 +1,4 @@
-// Compiler vectors, which take the registers of whichever instruction set is being compiled.
+// SIMD through the compiler's vector types, as wide as the instruction set that is being compiled.
 #pragma once
 
 #include <cstring>
@@ -9,7 +9,7 @@
 #endif
 
 #include "core/dtype.h"
-#include "core/kernel.h"
+#include "cpu/tuning.h"
 
 // For lambdas and helpers of inner loops, whose vectors must stay in registers.
 #define TE_INLINE __attribute__((always_inline))
@@ -47,12 +47,8 @@ TE_INLINE inline void store(void* to, V value) {
   std::memcpy(to, &value, sizeof(V));
 }
 
-// Outputs this large would leave the cache before their next use. Writing around it saves reading
-// them first.
-constexpr int64_t kStreamedBytes = 16 << 20;
-constexpr int64_t kShortestStreamedLine = 768;
-
-// A whole register, to an aligned address. A thread calls end_streaming() when it is done.
+// Stores a whole register at an aligned address, bypassing the cache. A thread calls
+// end_streaming() when it is done.
 template <class V>
 TE_INLINE inline void stream(void* to, V value) {
 #if defined(__AVX512F__)
@@ -70,18 +66,14 @@ inline void end_streaming() {
 #endif
 }
 
-TE_INLINE inline void prefetch_ahead(const void* data, int64_t bytes = 1024) {
-  __builtin_prefetch(static_cast<const char*>(data) + bytes);
-}
-
 // The elements from `data` to the next address that is aligned for a register.
 template <class T>
 TE_INLINE inline int64_t until_aligned(const T* data) {
   return -reinterpret_cast<uintptr_t>(data) % kRegisterBytes / sizeof(T);
 }
 
-// These three touch only the first `bytes` of a register, which are fewer than all. The rest is
-// zero.
+// Masked forms, for the end of an array: only the first `bytes` count, which are fewer than a
+// register holds. The other lanes come out zero.
 template <class V>
 TE_INLINE inline V load_part(const void* from, int64_t bytes) {
 #ifdef __AVX512BW__

@@ -5,7 +5,8 @@
 
 namespace torch_ext::cpu::inline CPU_CAPABILITY {
 
-// Takes a lane from each vector in turn. As many vectors as lanes come out transposed.
+// Reorders the lanes of all vectors: lane 0 of each, then lane 1 of each, and so on. With as many
+// vectors as lanes, that is a transposition.
 template <class V, int kCount, int kRounds = __builtin_ctz(kCount)>
 TE_INLINE inline void interleave_all(V (&vectors)[kCount]) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) TE_INLINE {
@@ -15,7 +16,7 @@ TE_INLINE inline void interleave_all(V (&vectors)[kCount]) {
   if constexpr (kRounds > 1) interleave_all<V, kCount, kRounds - 1>(vectors);
 }
 
-// Undoes interleave_all. Both need a power of two.
+// Undoes interleave_all. Both need kCount to be a power of two.
 template <class V, int kCount, int kRounds = __builtin_ctz(kCount)>
 TE_INLINE inline void deinterleave_all(V (&vectors)[kCount]) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) TE_INLINE {
@@ -28,19 +29,19 @@ TE_INLINE inline void deinterleave_all(V (&vectors)[kCount]) {
 }
 
 // Stores column j of the square whose rows are row(0), row(1), ... at `to + j * stride`. A row is
-// any vector of kSide elements, at::vec's included.
-template <int kSide, class T, class Row>
+// any vector of kSize elements, at::vec's included.
+template <int kSize, class T, class Row>
 TE_INLINE inline void transpose_square(const Row& row, T* to, int64_t stride) {
-  Vector<T, kSide> rows[kSide];
+  Vector<T, kSize> rows[kSize];
 #pragma GCC unroll 16
-  for (int i = 0; i < kSide; ++i) {
+  for (int i = 0; i < kSize; ++i) {
     const auto values = row(i);
     static_assert(sizeof(values) == sizeof(rows[i]));
     std::memcpy(&rows[i], &values, sizeof(values));
   }
   interleave_all(rows);
 #pragma GCC unroll 16
-  for (int i = 0; i < kSide; ++i) store(to + i * stride, rows[i]);
+  for (int i = 0; i < kSize; ++i) store(to + i * stride, rows[i]);
 }
 
 }  // namespace torch_ext::cpu::inline CPU_CAPABILITY

@@ -76,7 +76,10 @@ struct ExtremumBackward : torch::autograd::Function<ExtremumBackward> {
 };
 
 Tensor forward_with_autograd(const Tensor& x, const Tensor& y, bool maximum, bool split_ties) {
-  if (needs_autograd(x) || needs_autograd(y)) return Extremum::apply(x, y, maximum, split_ties);
+  if (needs_autograd(x) || needs_autograd(y)) {
+    refuse_torch_func(maximum ? "maximum" : "minimum");
+    return Extremum::apply(x, y, maximum, split_ties);
+  }
   const at::AutoDispatchBelowADInplaceOrView guard;
   return call_forward(x, y, maximum, split_ties);
 }
@@ -84,6 +87,7 @@ Tensor forward_with_autograd(const Tensor& x, const Tensor& y, bool maximum, boo
 variable_list backward_with_autograd(const Tensor& x, const Tensor& y, const Tensor& grad,
                                      bool maximum, bool split_ties, Wanted wanted) {
   if (needs_autograd(x) || needs_autograd(y) || needs_autograd(grad)) {
+    refuse_torch_func(maximum ? "maximum_grad" : "minimum_grad");
     return ExtremumBackward::apply(x, y, grad, maximum, split_ties, wanted);
   }
   const at::AutoDispatchBelowADInplaceOrView guard;

@@ -9,6 +9,7 @@
 namespace torch_ext {
 namespace minmax {
 
+// The inputs by number. A "side" is kX or kY.
 constexpr int kX = 0, kY = 1, kGrad = 2;
 constexpr int kNone = -1, kBoth = 2;
 
@@ -29,8 +30,9 @@ struct Args {
   Input inputs[3];   // x and y; in backward, the arguments of gradients() in math.h
   void* outputs[2];  // the result, or the gradients of x and y, of which one may be null
   int summed;        // the gradient that is summed, or kNone, or on a CPU kBoth
-  // Bit kX or kY is set where that input is broadcast. If a gradient is summed, only such count.
-  uint8_t repeats[kMaxDims];
+  // Bit kX or kY is set where that input is broadcast. If any gradient is summed, only the
+  // summed ones' bits are.
+  uint8_t broadcast[kMaxDims];
   c10::function_ref<void*(int64_t bytes)> allocate_scratch;
 };
 

@@ -13,47 +13,29 @@ using at::Tensor;
 using Inputs = c10::ArrayRef<const Tensor*>;
 using Outputs = std::array<const Tensor*, 2>;  // null where there is none
 
-// Fills in the dimensions and inputs, given args.summed. False if there are more than kMaxDims.
+// Fills in the dimensions and strides, given args.summed. False if there are more than kMaxDims.
 bool describe(const Broadcast<int64_t>& shape, Inputs inputs, Args& args) {
   const size_t dims = shape.sizes().size();
-  const size_t count = inputs.size();
-  c10::IntArrayRef input_sizes[3];
-  c10::IntArrayRef input_strides[3];
-  for (size_t input = 0; input < count; ++input) {
-    input_sizes[input] = inputs[input]->sizes();
-    input_strides[input] = inputs[input]->strides();
-    args.inputs[input].data = inputs[input]->const_data_ptr();
-  }
+  int64_t* const merged[] = {args.inputs[kX].strides, args.inputs[kY].strides,
+                             args.inputs[kGrad].strides};
+  const DimMerger merger{args.dims, args.sizes, merged};
   args.sizes[0] = 1;
   for (const int64_t dim : shape.order()) {
     const int64_t size = shape.sizes()[dim];
     if (size == 1) continue;
     int64_t strides[3] = {};
-    uint8_t repeats = 0;
-    for (size_t input = 0; input < count; ++input) {
-      const bool broadcast = padded(input_sizes[input], dim, dims, 1) == 1;
-      if (!broadcast) strides[input] = padded(input_strides[input], dim, dims, 0);
+    uint8_t broadcast = 0;
+    for (size_t input = 0; input < inputs.size(); ++input) {
+      const bool is_one = padded(inputs[input]->sizes(), dim, dims, 1) == 1;
+      if (!is_one) strides[input] = padded(inputs[input]->strides(), dim, dims, 0);
       const bool summed = args.summed == kBoth || std::cmp_equal(args.summed, input);
-      if (input != kGrad && (args.summed == kNone ? strides[input] == 0 : summed && broadcast)) {
-        repeats |= 1 << input;
+      if (input != kGrad && (args.summed == kNone ? strides[input] == 0 : summed && is_one)) {
+        broadcast |= 1 << input;
       }
     }
-
-    const int last = args.dims - 1;
-    bool merges = last >= 0 && args.repeats[last] == repeats;
-    for (size_t input = 0; merges && input < count; ++input) {
-      merges = strides[input] == args.inputs[input].strides[last] * args.sizes[last];
-    }
-    if (merges) {
-      args.sizes[last] *= size;
-      continue;
-    }
-    if (args.dims == kMaxDims) return false;
-    for (size_t input = 0; input < count; ++input) {
-      args.inputs[input].strides[args.dims] = strides[input];
-    }
-    args.repeats[args.dims] = repeats;
-    args.sizes[args.dims++] = size;
+    const bool alike = args.dims > 0 && args.broadcast[args.dims - 1] == broadcast;
+    if (!merger.add(size, strides, alike)) return false;
+    args.broadcast[args.dims - 1] = broadcast;
   }
   args.dims = std::max(args.dims, 1);
   return true;
@@ -66,6 +48,9 @@ bool try_to_run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs,
   Args args{
       .dtype = x.scalar_type(), .maximum = maximum, .split_ties = split_ties, .summed = summed};
   if (!describe(shape, inputs, args)) return false;
+  for (size_t input = 0; input < inputs.size(); ++input) {
+    args.inputs[input].data = inputs[input]->const_data_ptr();
+  }
   const at::TensorOptions options = result_options(x, *inputs[kY]);
   for (const int side : {kX, kY}) {
     if (!runs_cuda_kernels(options.device()) || !is_cpu_scalar(*inputs[side])) continue;
@@ -88,7 +73,7 @@ bool try_to_run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs,
 void run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs, int summed, bool maximum,
          bool split_ties) {
   if (try_to_run(shape, inputs, outputs, summed, maximum, split_ties)) return;
-  // Tensors of the full shape have just one dimension.
+  // Dense copies in the full shape merge into one dimension. ATen then sums the gradients.
   const at::TensorOptions options = result_options(*inputs[kX], *inputs[kY]);
   const auto full = [&] { return shape.allocate(shape.sizes(), options); };
   Tensor copies[3];

@@ -182,6 +182,7 @@ Tensor forward_with_autograd(const Tensor& input, int64_t dim, const Tensor& ind
                              const Tensor& src, std::optional<std::string_view> reduce,
                              bool include_self) {
   if (needs_autograd(input) || needs_autograd(src)) {
+    refuse_torch_func("scatter");
     return Scatter::apply(input, src,
                           Placement{dim, index, c10::SymDimVector(src.sym_sizes()),
                                     parse_mode(reduce), include_self});
@@ -211,6 +212,7 @@ std::tuple<Tensor, Tensor> backward_with_autograd(
   };
   const Values values{value(input), value(src), value(output)};
   if (mode == Mode::Prod) return product_gradients(placement, grad, values, wanted);
+  refuse_torch_func("scatter");
   const variable_list results = ScatterBackward::apply(grad, placement, values, wanted);
   return {wanted[0] ? results.front() : Tensor(), wanted[1] ? results.back() : Tensor()};
 }

@@ -5,7 +5,6 @@
 #include <c10/util/FunctionRef.h>
 
 #include <memory>
-#include <span>
 
 #include "core/dtype.h"
 #include "core/kernel.h"
@@ -67,14 +66,6 @@ struct Backward {
   Allocate allocate;
 };
 
-// Makes a contiguous copy of a CPU tensor that no View can describe, of up to kMaxDims dimensions.
-struct Packing {
-  const void* from;
-  std::span<const int64_t> sizes, strides;
-  ScalarType dtype;
-  void* to;
-};
-
 // Memory for `size` values, which is allocated when it is first used.
 template <class T>
 class Scratch {
@@ -96,6 +87,5 @@ class Scratch {
 
 TE_DECLARE_KERNEL(scattering::Forward);
 TE_DECLARE_KERNEL(scattering::Backward);
-TE_DECLARE_CPU_KERNEL(scattering::Packing);
 
 }  // namespace torch_ext

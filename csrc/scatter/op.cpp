@@ -6,7 +6,6 @@
 
 #include "core/allocate.h"
 #include "core/block_cache.h"
-#include "core/dims.h"
 #include "core/dispatcher.h"
 #include "core/launch.h"
 #include "scatter/math.h"
@@ -96,9 +95,7 @@ class Layout {
   }
 
   View item_view(const Tensor& tensor) { return view(tensor, items_); }
-  View slot_view(const Tensor& tensor, const View& result = {}) {
-    return view(tensor, slots_, result);
-  }
+  View slot_view(const Tensor& tensor) { return view(tensor, slots_); }
   View item_result(const Tensor& tensor) { return result(tensor, items_); }
   View slot_result(const Tensor& tensor) { return result(tensor, slots_); }
 
@@ -153,27 +150,19 @@ class Layout {
             c10::multiply_integers(sizes.slice(dim_ + 1))};
   }
 
-  // Where the tensor has to be copied, the CPU kernels let `result`, if given, hold the copy.
-  View view(const Tensor& tensor, c10::IntArrayRef sizes, const View& result = {}) {
+  // A tensor whose dimensions do not merge into three is copied.
+  View view(const Tensor& tensor, c10::IntArrayRef sizes) {
     if (!tensor.defined()) return {};
     const at::DimVector collapsed(c10::IntArrayRef{collapse(sizes)});
     const ScalarType dtype = tensor.scalar_type() == at::kBool ? at::kByte : tensor.scalar_type();
-    void* data = const_cast<void*>(tensor.const_data_ptr());
-    if (const auto strides =
-            at::detail::computeStride(sizes, at_least_1d(tensor.strides()), collapsed)) {
-      kept_.push_back(tensor);
-      return {data, (*strides)[0], (*strides)[1], (*strides)[2], dtype};
+    const auto strides = at::detail::computeStride(sizes, at_least_1d(tensor.strides()), collapsed);
+    if (!strides) {
+      const Tensor copy = allocate(c10::fromIntArrayRefSlow(sizes), tensor.options());
+      return view(copy.copy_(corner(tensor, sizes)), sizes);
     }
-    if (runs_cuda_kernels(device_) || std::ssize(sizes) > kMaxDims) {
-      return view(corner(tensor, sizes).contiguous(), sizes);
-    }
-    // ATen's copy is several times slower on short rows.
-    const View packed =
-        result.data != nullptr
-            ? result
-            : view(allocate(c10::fromIntArrayRefSlow(sizes), tensor.options()), sizes);
-    launch_cpu(Packing{data, sizes, tensor.strides(), dtype, packed.data});
-    return packed;
+    kept_.push_back(tensor);
+    return {const_cast<void*>(tensor.const_data_ptr()), (*strides)[0], (*strides)[1], (*strides)[2],
+            dtype};
   }
 
   View result(const Tensor& tensor, c10::IntArrayRef sizes) {
@@ -206,7 +195,7 @@ Tensor forward(const Tensor& input, int64_t dim, const Tensor& index, const Tens
   Forward args{layout.problem(mode, include_self && mode != Mode::Replace)};
   args.problem.src = layout.item_view(src);
   args.problem.output = layout.slot_result(output);
-  args.problem.input = layout.slot_view(input, args.problem.output);
+  args.problem.input = layout.slot_view(input);
   if (is_floating(input.scalar_type()) && mode != Mode::Replace && !is_extreme(mode)) {
     args.sorted = layout.sort_if_deterministic(args.problem);
   }

@@ -33,16 +33,15 @@ void for_each_rectangle(Span span, int64_t width, const Body& body) {
   }
 }
 
-// What a tile is to fill, and how.
 struct Job {
-  Span channels;
-  Traffic traffic;
+  Span channels;  // of the outputs, to be filled
+  bool streams;
 };
 
-// Fills those of the job's channels that belong to the given groups and members.
+// Fills those of the job's channels that belong to the given groups and members. Each tensor holds
+// a few rectangles of the matrix, and where an input's meets an output's, that is one strided copy.
 inline void copy_channels(const CpuArgs& args, const Job& job, Span of_groups, Span of_members) {
   const int channel_dim = args.channel_dim;
-  const bool streams = job.traffic.streams;
   int64_t output_start = args.first_channel;
   for (const View& output : args.outputs) {
     const Span made = Span{output_start, output_start + output.channels} & job.channels;
@@ -54,30 +53,24 @@ inline void copy_channels(const CpuArgs& args, const Job& job, Span of_groups, S
           const Span groups = groups_in & groups_out & of_groups;
           const Span members = members_in & members_out & of_members;
           if (groups.size() <= 0 || members.size() <= 0) return;
-          Box box;
+          LoopNest loops;
           for (int dim = 0; dim < args.dims; ++dim) {
             const int64_t to = output.strides[dim];
             const int64_t from = input.strides[dim];
-            if (dim != channel_dim) {
-              box.add({args.sizes[dim], to, from});
-              continue;
+            if (dim == channel_dim) {
+              loops.add({groups.size(), to, from * args.group_size});
+              loops.add({members.size(), to * args.groups, from});
+            } else {
+              loops.add({args.sizes[dim], to, from});
             }
-            const Axis by_group{groups.size(), to, from * args.group_size};
-            const Axis by_member{members.size(), to * args.groups, from};
-            // One side hops between planes. It had better be among few, or else be streamed.
-            const bool reads_in_order =
-                dim > 0 && (members.size() < groups.size() ||
-                            (streams && to * args.element_bytes >= 2 * kShortestStreamedLine));
-            box.add(reads_in_order ? by_member : by_group);
-            box.add(reads_in_order ? by_group : by_member);
           }
           const auto address = [&](const View& view, int64_t channel) {
             return view.data + channel * view.strides[channel_dim] * args.element_bytes;
           };
-          copy(box, args.element_bytes,
+          copy(loops, args.element_bytes,
                address(output, members.begin * args.groups + groups.begin - output_start),
                address(input, source_of(args, members.begin, groups.begin) - input_start),
-               job.traffic);
+               job.streams);
         });
         input_start += input.channels;
       }
@@ -105,46 +98,45 @@ struct Joined {
   }
 };
 
-// With channels innermost and dense, the matrix's short side makes the strands of a weave. They
-// change tensors at a few places along the long side, and each stretch between is one weave.
-inline void weave_channels(const CpuArgs& args, const Job& job) {
-  const bool unweaves = args.group_size < args.groups;
+// For channels_last. Each pixel's matrix has a short side, usually the groups, so transposing it is
+// an interleaving of that many fields. Along the long side, a field or the records may pass from
+// one tensor to the next. Each stretch between such places is one call of the kernel, for all
+// pixels.
+inline void interleave_channels(const CpuArgs& args, const Job& job) {
+  const bool deinterleaves = args.group_size < args.groups;
   const auto [count, length] = std::minmax(args.groups, args.group_size);
   const Joined inputs{args.inputs, 0};
   const Joined outputs{args.outputs, args.first_channel};
-  const Joined& woven = unweaves ? inputs : outputs;
-  const Joined& strands = unweaves ? outputs : inputs;
-  constexpr int64_t kPrefetchBytes = 4 << 10;
-  const int64_t row_bytes = count * length * args.element_bytes;
-  const int64_t rows_ahead = job.traffic.prefetches ? ceil_div(kPrefetchBytes, row_bytes) : 0;
+  const Joined& records = deinterleaves ? inputs : outputs;
+  const Joined& fields = deinterleaves ? outputs : inputs;
 
-  // Weaves every row's stretch. False if it has no kernel, or lies in two woven tensors.
-  const auto try_to_weave = [&](Span stretch) {
-    const WeaveKernel kernel =
-        find_weave_kernel(unweaves, count, stretch.size(), args.element_bytes);
-    const View* view = woven.find(stretch.begin * count).first;
-    if (kernel == nullptr || view == nullptr || view != woven.find(stretch.end * count - 1).first) {
+  // False if there is no kernel for the stretch, or its records lie in two tensors.
+  const auto try_to_interleave = [&](Span stretch) {
+    const InterleaveKernel kernel =
+        find_interleave_kernel(deinterleaves, count, stretch.size(), args.element_bytes);
+    const View* view = records.find(stretch.begin * count).first;
+    if (kernel == nullptr || view == nullptr ||
+        view != records.find(stretch.end * count - 1).first) {
       return false;
     }
-    std::pair<const View*, int64_t> places[1 + kMaxStrands] = {woven.find(stretch.begin * count)};
-    for (int strand = 0; strand < count; ++strand) {
-      places[1 + strand] = strands.find(strand * length + stretch.begin);
+    std::pair<const View*, int64_t> places[1 + kMaxFields] = {records.find(stretch.begin * count)};
+    for (int field = 0; field < count; ++field) {
+      places[1 + field] = fields.find(field * length + stretch.begin);
     }
     Extents one_run = kOnes;
     std::copy_n(args.sizes, 2, one_run.begin());
     const Grid runs(args.dims, args.sizes, one_run);
     for (int64_t index = 0; index < runs.size(); ++index) {
       const Tile run = runs[index];
-      Weave weave{run.extents[1], stretch.size()};
+      Interleaving interleaving{run.extents[1], stretch.size()};
       for (int at = 0; at <= count; ++at) {
         const auto [tensor, channel] = places[at];
         if (tensor == nullptr) continue;
-        (at == 0 ? weave.woven : weave.strands[at - 1]) = {
+        (at == 0 ? interleaving.records : interleaving.fields[at - 1]) = {
             tensor->data + (run.offset(tensor->strides) + channel) * args.element_bytes,
             tensor->strides[1] * args.element_bytes};
       }
-      weave.rows_ahead = rows_ahead;
-      kernel(weave);
+      kernel(interleaving);
     }
     return true;
   };
@@ -154,24 +146,20 @@ inline void weave_channels(const CpuArgs& args, const Job& job) {
     const auto cut_at = [&](int64_t place) {
       if (place > stretch.begin) stretch.end = std::min(stretch.end, place);
     };
-    for (const int64_t bound : strands.bounds()) cut_at(bound % length);
-    for (const int64_t bound : woven.bounds()) {
+    for (const int64_t bound : fields.bounds()) cut_at(bound % length);
+    for (const int64_t bound : records.bounds()) {
       cut_at(bound / count);
       cut_at(ceil_div(bound, count));
     }
-    if (try_to_weave(stretch)) continue;
+    if (try_to_interleave(stretch)) continue;
     const Span all{0, count};
-    copy_channels(args, job, unweaves ? stretch : all, unweaves ? all : stretch);
+    copy_channels(args, job, deinterleaves ? stretch : all, deinterleaves ? all : stretch);
   }
 }
 
-// With channels innermost, they must be dense, and the job all that the outputs hold.
+// In channels_last, the inputs' channels must be dense, and the job must cover all channels.
 inline void shuffle_channels(const CpuArgs& args, const Job& job) {
-  // AVX-512 permutes a narrow row, or several, in one step.
-  const bool narrow =
-      kIsa == Isa::AVX512 &&
-      args.groups * args.group_size * std::max(args.element_bytes, 2) <= kRegisterBytes;
-  if (args.channel_dim == 0 && !narrow) return weave_channels(args, job);
+  if (args.channel_dim == 0) return interleave_channels(args, job);
   copy_channels(args, job, {0, args.groups}, {0, args.group_size});
 }
 

@@ -1,20 +1,14 @@
-// Threads take tiles of the outputs. An input whose channels lie otherwise than the outputs' is
-// first brought to their layout, a tile at a time, in cache.
+// Cuts the outputs into tiles, which threads share. An input in another memory format than the
+// outputs is staged: each tile of it is first copied into a buffer, in the outputs' format.
 #include <memory>
 
 #include "channel_shuffle/cpu/channels.h"
+#include "channel_shuffle/cpu/tuning.h"
 #include "cpu/parallel.h"
 
 namespace torch_ext {
 namespace shuffle {
 namespace {
-
-constexpr int64_t kSmallestTileBytes = 16 << 10;
-constexpr int64_t kTileBytes = 256 << 10;
-constexpr int64_t kPlanesPerTile = 512;  // long planes need no cache, and are best read in order
-constexpr int64_t kRevisitedTileBytes = 64 << 10;  // for tiles that take several passes
-constexpr int64_t kTransposedSide = 64;
-constexpr int64_t kTransposedLineBytes = 1 << 10;
 
 bool needs_staging(const CpuArgs& args, const View& input) {
   if (input.channels == 0) return false;
@@ -36,7 +30,7 @@ Extents choose_tile(const CpuArgs& args, int64_t bytes) {
     whole_channels |= needs_staging(args, input);
     const int across = transposed_dim(args.dims, input.strides);
     if (across < 0) continue;
-    tile[across] = even_part(args.sizes[across], kTransposedSide);
+    tile[across] = even_part(args.sizes[across], kTransposedExtent);
     tile[0] = even_part(args.sizes[0], kTransposedLineBytes / args.element_bytes);
   }
   if (whole_channels) tile[args.channel_dim] = args.sizes[args.channel_dim];
@@ -44,14 +38,15 @@ Extents choose_tile(const CpuArgs& args, int64_t bytes) {
   int64_t capacity =
       whole_channels ? kRevisitedTileBytes : std::max(kTileBytes, kPlanesPerTile * plane_bytes);
   if (work_of(args, bytes) >= 2 * kWorkPerThread && at::get_num_threads() > 1) {
-    // Enough tiles for each thread that one more or less hardly shows.
-    capacity = std::clamp(bytes / (8 * at::get_num_threads()), kSmallestTileBytes, capacity);
+    capacity = std::clamp(bytes / (kTilesPerCpuThread * at::get_num_threads()), kSmallestTileBytes,
+                          capacity);
   }
   grow(args.dims, args.sizes, capacity / args.element_bytes, /*granule=*/1, tile);
   return tile;
 }
 
-// The same tensors within a tile, but for their channels, which stay whole.
+// The arguments for one tile. The views still start at channel 0, since a tile's sources lie
+// anywhere along the channels.
 CpuArgs restricted(CpuArgs args, Tile tile) {
   tile.origin[args.channel_dim] = 0;
   std::copy_n(tile.extents.begin(), args.dims, args.sizes);
@@ -72,7 +67,7 @@ class Stage {
   }
 
   // Points `input` at the copy, if it needs one.
-  void fill(const CpuArgs& args, View& input, bool prefetches) const {
+  void fill(const CpuArgs& args, View& input) const {
     if (!buffer_) return;
     const View source = input;
     Extents extents;
@@ -80,8 +75,8 @@ class Stage {
     extents[args.channel_dim] = input.channels;
     input.data = static_cast<char*>(buffer_.get());
     pack_strides(args.dims, extents.data(), 0, input.strides);
-    copy(make_box(args.dims, extents.data(), input.strides, source.strides), args.element_bytes,
-         input.data, source.data, {.prefetches = prefetches});
+    copy(make_loops(args.dims, extents.data(), input.strides, source.strides), args.element_bytes,
+         input.data, source.data);
   }
 
  private:
@@ -92,7 +87,7 @@ class Stage {
 
 void run(const CpuArgs& whole) {
   const int64_t bytes = product(whole.dims, whole.sizes) * whole.element_bytes;
-  const Traffic traffic = Traffic::of(bytes);
+  const bool streams = bytes >= kStreamedBytes;
   const Extents extents = choose_tile(whole, bytes);
   const Grid tiles(whole.dims, whole.sizes, extents);
   parallel_for(tiles.size(), work_of(whole, bytes), [&](int64_t begin, int64_t end) {
@@ -100,9 +95,9 @@ void run(const CpuArgs& whole) {
     for (int64_t index = begin; index < end; ++index) {
       const Tile tile = tiles[index];
       CpuArgs args = restricted(whole, tile);
-      for (const int part : {0, 1}) stages[part].fill(args, args.inputs[part], traffic.prefetches);
+      for (const int part : {0, 1}) stages[part].fill(args, args.inputs[part]);
       const int64_t first = args.first_channel + tile.origin[args.channel_dim];
-      shuffle_channels(args, {{first, first + tile.extents[args.channel_dim]}, traffic});
+      shuffle_channels(args, {{first, first + tile.extents[args.channel_dim]}, streams});
     }
   });
 }

@@ -1,5 +1,6 @@
 // Each thread gathers 16 bytes of an output and stores them at once. The pattern repeats with every
 // tile of rows, so a thread works out its sources once and uses them on several tiles.
+#include "channel_shuffle/cuda/tuning.h"
 #include "channel_shuffle/math.h"
 #include "core/cuda_helpers.h"
 #include "core/divider.h"
@@ -9,10 +10,6 @@
 namespace torch_ext {
 namespace shuffle {
 namespace {
-
-constexpr int kThreads = 256;
-constexpr int kTilesPerThread = 4;
-constexpr int64_t kMinTileBytes = 2048;
 
 struct Launch {
   CudaArgs args;
@@ -40,7 +37,7 @@ __device__ __forceinline__ void move_packs(const Launch& launch, int part, int64
 
   Pack<Word> packs[kTilesPerThread];
 #pragma unroll
-  for (int lane = 0; lane < kSize; ++lane) {
+  for (int i = 0; i < kSize; ++i) {
     const InputChannel place = locate(args, source);
     const Input& input = args.inputs[place.input];
     const char* from = input.data + row * input.row_stride + place.channel * input.channel_stride +
@@ -48,8 +45,8 @@ __device__ __forceinline__ void move_packs(const Launch& launch, int part, int64
     const int64_t step = launch.tile_rows * input.row_stride;
 #pragma unroll
     for (int tile = 0; tile < kTilesPerThread; ++tile, from += step) {
-      if (kChecksEnd && tile * tile_words + lane >= left) break;
-      packs[tile].values[lane] = *reinterpret_cast<const Word*>(from);
+      if (kChecksEnd && tile * tile_words + i >= left) break;
+      packs[tile].values[i] = *reinterpret_cast<const Word*>(from);
     }
     const bool next_channel = ++word == args.plane;
     const bool next_row = next_channel && ++channel == output.channels;
@@ -65,8 +62,8 @@ __device__ __forceinline__ void move_packs(const Launch& launch, int part, int64
       store_pack(to, packs[tile]);
     } else {
 #pragma unroll
-      for (int lane = 0; lane < kSize; ++lane) {
-        if (lane < left) to[lane] = packs[tile].values[lane];
+      for (int i = 0; i < kSize; ++i) {
+        if (i < left) to[i] = packs[tile].values[i];
       }
     }
   }

@@ -1,4 +1,4 @@
-// Threads walk the tiles of cpu_plan.h, and hand their lines to the arithmetic of cpu_lines.h.
+// Threads take the tiles of plan.h, and hand their lines to the loops of lines.h.
 #include "cpu/parallel.h"
 #include "minmax/cpu/sums.h"
 
@@ -8,7 +8,7 @@ namespace {
 
 using LineKernel = void (*)(const Lines&);
 
-// One thread's buffers for the inputs.
+// Runs tiles on one thread, and owns its buffers for the inputs.
 class TileWorker {
  public:
   TileWorker(const Plan& plan, int element_bytes, LineKernel kernel)
@@ -19,8 +19,8 @@ class TileWorker {
     }
     for (int index = 0; index < kOperands; ++index) {
       const Operand& operand = plan.operands[index];
-      lines_.forms[index] = operand.form;
-      set_strides(index, operand.strides, operand.form == Form::kAbsent ? 0 : element_bytes);
+      lines_.access[index] = operand.access;
+      set_strides(index, operand.strides, operand.access == Access::kAbsent ? 0 : element_bytes);
     }
   }
 
@@ -36,41 +36,42 @@ class TileWorker {
     }
   }
 
-  // `sums` take the terms of the gradients that are summed.
+  // A gradient that is summed goes to its entry of `sums`.
   void process(const Tile& tile, std::array<void*, 2> sums = {}) {
     for (const int input : {kX, kY, kGrad}) {
-      if (lines_.forms[input] != Form::kAbsent) lines_.data[input] = fetch(input, tile);
+      if (lines_.access[input] != Access::kAbsent) lines_.data[input] = fetch(input, tile);
     }
     const int64_t offset = tile.offset(plan_.result_strides.data()) * element_bytes_;
     for (const int side : {kX, kY}) {
-      const bool dense = lines_.forms[kFirstOutput + side] == Form::kDense;
+      const bool dense = lines_.access[kFirstOutput + side] == Access::kDense;
       lines_.data[kFirstOutput + side] = dense
                                              ? static_cast<char*>(plan_.args.outputs[side]) + offset
                                              : static_cast<char*>(sums[side]);
     }
     lines_.length = product(plan_.line_dims, tile.extents.data());
     lines_.count = outer_count_ == 0 ? 1 : tile.extents[outer_dims_[0]];
-    walk(tile, outer_count_ - 1);
+    loop_over_lines(tile, outer_count_ - 1);
   }
 
  private:
+  // An input's tile, in the tensor or in its buffer.
   char* fetch(int input, const Tile& tile) {
     const Input& tensor = plan_.args.inputs[input];
     const Operand& operand = plan_.operands[input];
     char* source = static_cast<char*>(const_cast<void*>(tensor.data)) +
                    tile.offset(tensor.strides) * element_bytes_;
-    if (operand.form != Form::kBuffered) return source;
-    if (!held_[input].covers(source, tile)) {
+    if (operand.access != Access::kBuffered) return source;
+    if (!buffered_[input].covers(source, tile)) {
       const Extents extents = without(tile.extents, operand.skipped);
-      copy(make_box(tile.dims, extents.data(), operand.strides.data(), tensor.strides),
+      copy(make_loops(tile.dims, extents.data(), operand.strides.data(), tensor.strides),
            element_bytes_, buffers_[input], source);
-      held_[input] = {source, tile.extents};
+      buffered_[input] = {source, tile.extents};
     }
     return buffers_[input];
   }
 
-  // The kernel itself steps along the first of the outer dimensions.
-  void walk(const Tile& tile, int outer) {
+  // The loops around the kernel, which itself steps along the first of the outer dimensions.
+  void loop_over_lines(const Tile& tile, int outer) {
     if (outer <= 0) return kernel_(lines_);
     const int64_t count = tile.extents[outer_dims_[outer]];
     const auto advance = [&](int64_t steps) {
@@ -78,7 +79,7 @@ class TileWorker {
         lines_.data[index] += steps * strides_[outer][index];
       }
     };
-    for (int64_t step = 0; step < count; ++step, advance(1)) walk(tile, outer - 1);
+    for (int64_t step = 0; step < count; ++step, advance(1)) loop_over_lines(tile, outer - 1);
     advance(-count);
   }
 
@@ -89,7 +90,7 @@ class TileWorker {
   int outer_dims_[kMaxDims];
   int64_t strides_[kMaxDims][kOperands];  // in bytes, along the outer dimensions but the first
   Lines lines_{};
-  Held held_[kFirstOutput];
+  BufferedRegion buffered_[kFirstOutput];
   alignas(64) char buffers_[kFirstOutput][kBufferBytes];
 };
 
@@ -109,7 +110,7 @@ void run_blocks(const Plan& plan, LineKernel kernel) {
   const SummedGradient<T> gradients[] = {{plan, extents, blocks, kX}, {plan, extents, blocks, kY}};
   parallel_for(blocks.size(), plan.work, [&](int64_t begin, int64_t end) {
     TileWorker worker(plan, sizeof(T), kernel);
-    Summer<T> summers[] = {{plan, gradients[kX], kX}, {plan, gradients[kY], kY}};
+    ThreadSums<T> thread_sums[] = {{plan, gradients[kX], kX}, {plan, gradients[kY], kY}};
     const auto for_each_sum = [&](const auto& body) {
       for (const int side : {kX, kY}) {
         if (plan.sums(side)) body(side);
@@ -117,7 +118,7 @@ void run_blocks(const Plan& plan, LineKernel kernel) {
     };
     for_each_sum([&](int side) {
       const Operand& operand = plan.operands[kFirstOutput + side];
-      operand.form == Form::kBuffered
+      operand.access == Access::kBuffered
           ? worker.set_strides(kFirstOutput + side, operand.strides, sizeof(Accumulator<T>))
           : worker.set_strides(kFirstOutput + side, gradients[side].total_strides,
                                sizeof(Total<T>));
@@ -125,15 +126,15 @@ void run_blocks(const Plan& plan, LineKernel kernel) {
     for (int64_t index = begin; index < end; ++index) {
       const Tile block = blocks[index];
       const Grid tiles(dims, block.extents.data(), plan.tile, plan.order);
-      for_each_sum([&](int side) { summers[side].begin_block(); });
+      for_each_sum([&](int side) { thread_sums[side].begin_block(); });
       for (int64_t at = 0, count = tiles.size(); at < count; ++at) {
         Tile tile = tiles[at];
         std::array<void*, 2> sums{};
-        for_each_sum([&](int side) { sums[side] = summers[side].target(tile); });
+        for_each_sum([&](int side) { sums[side] = thread_sums[side].target(tile); });
         for (int dim = 0; dim < dims; ++dim) tile.origin[dim] += block.origin[dim];
         worker.process(tile, sums);
       }
-      for_each_sum([&](int side) { summers[side].end_block(block); });
+      for_each_sum([&](int side) { thread_sums[side].end_block(block); });
     }
   });
   for (const SummedGradient<T>& gradient : gradients) gradient.finish();

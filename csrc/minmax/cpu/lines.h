@@ -1,4 +1,4 @@
-// The arithmetic, on lines along which every operand is dense or constant.
+// The innermost loops, on lines along which every operand is dense or constant.
 #pragma once
 
 #include "minmax/cpu/plan.h"
@@ -7,20 +7,18 @@
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 
-// After so many, a float sum moves to a double, before rounding adds up.
-constexpr int64_t kTermsPerFloatSum = 64;
-
+// `count` lines of `length` elements.
 struct Lines {
   int64_t count, length;
-  bool streams;  // the dense outputs, around the cache
-  Form forms[kOperands];
+  bool streams;  // dense outputs bypass the cache
+  Access access[kOperands];
   char* data[kOperands];
   int64_t strides[kOperands];  // from line to line, in bytes
 };
 
-// The length of a whole register, as a type.
+// A `Length` is an int64_t for the end of a line, and else this type, which compiles to no masks.
 template <class T>
-using Whole = std::integral_constant<int64_t, Lanes<T>::kCount>;
+using Whole = std::integral_constant<int64_t, Register<T>::kCount>;
 
 // Calls step(at, length) for each register's worth of [at, end).
 template <class T, class Step>
@@ -30,8 +28,8 @@ TE_INLINE inline void for_each_register(int64_t at, int64_t end, const Step& ste
 }
 
 template <class T, class Length>
-TE_INLINE inline void write(void* line, int64_t at, typename Lanes<T>::Stored values, Length length,
-                            bool streams = false) {
+TE_INLINE inline void write(void* line, int64_t at, typename Register<T>::Stored values,
+                            Length length, bool streams = false) {
   if constexpr (std::is_class_v<Length>) {
     streams ? stream(static_cast<T*>(line) + at, values)
             : store(static_cast<T*>(line) + at, values);
@@ -40,7 +38,7 @@ TE_INLINE inline void write(void* line, int64_t at, typename Lanes<T>::Stored va
   }
 }
 
-// Shorter lines are not worth aligning.
+// Whether to align the stores, which streaming needs.
 template <class T>
 TE_INLINE inline bool is_long(const Lines& lines) {
   return lines.length * sizeof(T) >= kShortestStreamedLine;
@@ -52,23 +50,23 @@ class Reader {
  public:
   TE_INLINE Reader(const Lines& lines, int input, int64_t line)
       : data_(reinterpret_cast<const T*>(lines.data[input] + line * lines.strides[input])),
-        constant_(lines.forms[input] == Form::kConstant),
+        constant_(lines.access[input] == Access::kConstant),
         // Subtraction, because adding to zero would lose the sign of -0.
-        first_(load<std::remove_reference_t<decltype(first_[0])>>(data_) - Stored{}) {}
+        first_(cpu::load<std::remove_reference_t<decltype(first_[0])>>(data_) - Stored{}) {}
 
   template <class Length>
-  TE_INLINE typename Lanes<T>::Wide get(int64_t at, Length length) const {
+  TE_INLINE typename Register<T>::Wide get(int64_t at, Length length) const {
     if constexpr (std::is_class_v<Length>) {
-      return Lanes<T>::widen(constant_ ? first_ : load<Stored>(data_ + at));
+      return Register<T>::widen(constant_ ? first_ : cpu::load<Stored>(data_ + at));
     } else {
       const int64_t bytes = length * sizeof(T);
-      return Lanes<T>::widen(constant_ ? keep_part(first_, bytes)
-                                       : load_part<Stored>(data_ + at, bytes));
+      return Register<T>::widen(constant_ ? keep_part(first_, bytes)
+                                          : load_part<Stored>(data_ + at, bytes));
     }
   }
 
  private:
-  using Stored = typename Lanes<T>::Stored;
+  using Stored = typename Register<T>::Stored;
 
   const T* data_;
   bool constant_;
@@ -88,10 +86,10 @@ void forward_lines(const Lines& shared) {
     const auto step = [&](int64_t at, auto length) TE_INLINE {
       auto x = xs.get(at, length);
       const auto y = ys.get(at, length);
-      for (int part = 0; part < Lanes<T>::kParts; ++part) {
+      for (int part = 0; part < Register<T>::kParts; ++part) {
         x.parts[part] = extremum(x.parts[part], y.parts[part], kMaximum);
       }
-      write<T>(result, at, Lanes<T>::template narrow<false>(x), length, streams);
+      write<T>(result, at, Register<T>::template narrow<false>(x), length, streams);
     };
     const int64_t head = is_long<T>(lines) ? until_aligned(reinterpret_cast<T*>(result)) : 0;
     const auto part_step = [&](int64_t at, int64_t length) TE_INLINE {
@@ -104,46 +102,46 @@ void forward_lines(const Lines& shared) {
   }
 }
 
-// Takes one gradient's terms along a line. Lanes past the line's end are zero, and a buffer of sums
-// has room for them.
+// Stores one gradient along a line, or adds it to running sums or to one total. Lanes past the
+// line's end are zero, and a buffer of sums has room for them.
 template <class T, bool kRounds>
 class GradientWriter {
  public:
   TE_INLINE GradientWriter(const Lines& lines, int side, int64_t line)
-      : form_(lines.forms[kFirstOutput + side]),
+      : access_(lines.access[kFirstOutput + side]),
         data_(lines.data[kFirstOutput + side] + line * lines.strides[kFirstOutput + side]),
         streams_(lines.streams && is_long<T>(lines)) {}
 
-  // The elements before the first aligned one, which are the same in both dense gradients.
+  // The number of elements before the first aligned one. Two dense gradients have the same.
   int64_t head() const {
-    return form_ == Form::kDense ? until_aligned(reinterpret_cast<T*>(data_)) : 0;
+    return access_ == Access::kDense ? until_aligned(reinterpret_cast<T*>(data_)) : 0;
   }
 
   template <class Length>
-  TE_INLINE void put(int64_t at, typename Lanes<T>::Wide terms, Length length) {
-    if (form_ == Form::kDense) {
-      write<T>(data_, at, Lanes<T>::template narrow<kRounds>(terms), length, streams_);
-    } else if (form_ == Form::kBuffered) {
+  TE_INLINE void put(int64_t at, typename Register<T>::Wide terms, Length length) {
+    if (access_ == Access::kDense) {
+      write<T>(data_, at, Register<T>::template narrow<kRounds>(terms), length, streams_);
+    } else if (access_ == Access::kBuffered) {
       char* sums = data_ + at * sizeof(Accumulator<T>);
       for (const Part part : terms.parts) {
         store(sums, load<Part>(sums) + part);
         sums += sizeof(Part);
       }
     } else {
-      total_ += Lanes<T>::kParts == 1 ? terms.parts[0]
-                                      : terms.parts[0] + terms.parts[Lanes<T>::kParts - 1];
+      total_ += Register<T>::kParts == 1 ? terms.parts[0]
+                                         : terms.parts[0] + terms.parts[Register<T>::kParts - 1];
     }
   }
 
   TE_INLINE void flush() {
-    if (form_ == Form::kConstant) *reinterpret_cast<Total<T>*>(data_) += sum_lanes(total_);
+    if (access_ == Access::kConstant) *reinterpret_cast<Total<T>*>(data_) += sum_lanes(total_);
     total_ = Part{};
   }
 
  private:
-  using Part = typename Lanes<T>::Part;
+  using Part = typename Register<T>::Part;
 
-  Form form_;
+  Access access_;
   char* data_;
   bool streams_;
   Part total_{};
@@ -151,7 +149,7 @@ class GradientWriter {
 
 template <class T, bool kSplitTies>
 void backward_lines(const Lines& shared) {
-  constexpr int64_t kStretch = kTermsPerFloatSum * Lanes<T>::kCount;
+  constexpr int64_t kStretch = kTermsPerFloatSum * Register<T>::kCount;
   const Lines lines = shared;  // a copy, which the stores cannot alias
   for (int64_t line = 0; line < lines.count; ++line) {
     const Reader<T> xs(lines, kX, line);
@@ -166,7 +164,7 @@ void backward_lines(const Lines& shared) {
         auto x = xs.get(at, length);
         auto y = ys.get(at, length);
         const auto grad = grads.get(at, length);
-        for (int part = 0; part < Lanes<T>::kParts; ++part) {
+        for (int part = 0; part < Register<T>::kParts; ++part) {
           const auto terms = gradients(x.parts[part], y.parts[part], grad.parts[part], kSplitTies);
           x.parts[part] = terms.of[kX];
           y.parts[part] = terms.of[kY];

@@ -5,16 +5,6 @@
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 namespace {
 
-constexpr int64_t kTileBytes = 16 << 10;  // buffers stay in the first-level cache
-constexpr int64_t kTransposedSide = 64;
-constexpr int64_t kTermsPerTile = 16;
-
-// Short lines are joined through buffers. Others are if further lines can use those buffers too,
-// unless they are long. Without AVX-512's masks, a line's end costs more in backward.
-constexpr int64_t kShortLineBytes = 64;
-constexpr int64_t kShortUnmaskedLineBytes = 512;
-constexpr int64_t kLongLineBytes = 1024;
-
 constexpr unsigned first_dims(int count) {
   return (1U << count) - 1;
 }
@@ -39,27 +29,28 @@ Plan::Plan(const Args& args, int element_bytes, int widened_bytes) : args(args) 
   bytes = elements * element_bytes;
   for (int dim = 0; dim < args.dims; ++dim) {
     for (const int input : {kX, kY, kGrad}) {
-      operands[input].repeats |= unsigned{args.inputs[input].strides[dim] == 0} << dim;
+      operands[input].broadcast |= unsigned{args.inputs[input].strides[dim] == 0} << dim;
     }
     for (const int side : {kX, kY}) {
       if (args.summed != side && args.summed != kBoth) continue;
-      operands[kFirstOutput + side].repeats |= (args.repeats[dim] >> side & 1U) << dim;
+      operands[kFirstOutput + side].broadcast |= (args.broadcast[dim] >> side & 1U) << dim;
     }
   }
   if (elements <= std::min(capacity, kTileBytes / element_bytes)) {
     std::copy_n(args.sizes, args.dims, tile.begin());
   } else {
-    shape_tile(element_bytes, capacity);
+    choose_tile(element_bytes, capacity);
   }
   choose_line(element_bytes, widened_bytes / element_bytes);
-  place_operands();
+  choose_access();
+  choose_order();
   for (const Operand& operand : operands) {
-    if (operand.form == Form::kAbsent) continue;
-    work += elements * widened_bytes * (operand.form == Form::kBuffered ? 2 : 1);
+    if (operand.access == Access::kAbsent) continue;
+    work += elements * widened_bytes * (operand.access == Access::kBuffered ? 2 : 1);
   }
 }
 
-void Plan::shape_tile(int element_bytes, int64_t capacity) {
+void Plan::choose_tile(int element_bytes, int64_t capacity) {
   const int dims = args.dims;
   // Sets room aside for `wanted` elements along a set of dimensions, before dimension 0 takes all.
   const auto reserve = [&](unsigned chosen, int64_t wanted) {
@@ -70,46 +61,49 @@ void Plan::shape_tile(int element_bytes, int64_t capacity) {
       wanted = ceil_div(wanted, tile[dim]);
     }
   };
-  reserve(first_dims(dims), kTransposedSide);
+  reserve(first_dims(dims), kTransposedExtent);
   bool transposes = false;
   for (const Input& input : args.inputs) {
     const int dim = transposed_dim(dims, input.strides);
     if (dim < 0) continue;
-    reserve(1U << dim, kTransposedSide);
+    reserve(1U << dim, kTransposedExtent);
     transposes = true;
   }
   if (args.summed == kBoth) {
-    // Only one gradient's sums can last from tile to tile. The other's need terms within a tile.
-    const unsigned of_x = operands[kFirstOutput + kX].repeats;
-    reserve(of_x & 1 ? of_x : operands[kFirstOutput + kY].repeats, kTermsPerTile);
+    // Only one gradient's running sums carry over from tile to tile: see choose_order(). The
+    // other's are flushed after each tile, and so should get several terms within it.
+    const unsigned of_x = operands[kFirstOutput + kX].broadcast;
+    reserve(of_x & 1 ? of_x : operands[kFirstOutput + kY].broadcast, kTermsPerTile);
   }
   if (!transposes) capacity = std::min(capacity, kTileBytes / element_bytes);
   grow(dims, args.sizes, capacity, kCacheLine / element_bytes, tile);
 }
 
-Form Plan::form_of(int input, int dims) const {
-  if (args.inputs[input].data == nullptr) return Form::kAbsent;
-  if ((~operands[input].repeats & first_dims(dims)) == 0) return Form::kConstant;
+Access Plan::access_of(int input, int dims) const {
+  if (args.inputs[input].data == nullptr) return Access::kAbsent;
+  if ((~operands[input].broadcast & first_dims(dims)) == 0) return Access::kConstant;
   for (int dim = 0; dim < dims; ++dim) {
-    if (args.inputs[input].strides[dim] != result_strides[dim]) return Form::kBuffered;
+    if (args.inputs[input].strides[dim] != result_strides[dim]) return Access::kBuffered;
   }
-  return Form::kDense;
+  return Access::kDense;
 }
 
+// Adds dimensions to the line while that pays. A broadcast or strided input then needs a buffer.
 void Plan::choose_line(int element_bytes, int widening) {
   const bool costly_ends = kIsa != Isa::AVX512 && args.inputs[kGrad].data != nullptr;
   const int64_t short_bytes = costly_ends ? kShortUnmaskedLineBytes : kShortLineBytes * widening;
   const auto joins_cheaply = [&](int input) {
     const int dims = line_dims + 1;
-    if (form_of(input, dims) != Form::kBuffered || form_of(input, line_dims) == Form::kBuffered) {
+    if (access_of(input, dims) != Access::kBuffered ||
+        access_of(input, line_dims) == Access::kBuffered) {
       return true;
     }
     int64_t uses = 1;
     for (int dim = 0; dim < args.dims; ++dim) {
-      if ((operands[input].repeats >> dim & 1) == 0) continue;
+      if ((operands[input].broadcast >> dim & 1) == 0) continue;
       uses *= dim < dims ? args.sizes[dim] / tile[dim] : args.sizes[dim];
     }
-    return uses >= 8;
+    return uses >= kUsesPerBuffer;
   };
   for (; line_dims < args.dims && tile[line_dims - 1] == args.sizes[line_dims - 1]; ++line_dims) {
     const int64_t line_bytes = result_strides[line_dims] * element_bytes;
@@ -121,57 +115,60 @@ void Plan::choose_line(int element_bytes, int widening) {
   }
 }
 
-void Plan::place_operands() {
+void Plan::choose_access() {
   const unsigned line = first_dims(line_dims);
   for (int index = 0; index < kOperands; ++index) {
     Operand& operand = operands[index];
     if (index < kFirstOutput) {
-      operand.form = form_of(index, line_dims);
+      operand.access = access_of(index, line_dims);
       std::copy_n(args.inputs[index].strides, kMaxDims, operand.strides.begin());
     } else {
-      const Form summed = (~operand.repeats & line) == 0 ? Form::kConstant : Form::kBuffered;
+      const Access summed =
+          (~operand.broadcast & line) == 0 ? Access::kConstant : Access::kBuffered;
       const bool wanted = args.outputs[index - kFirstOutput] != nullptr;
-      operand.form = !wanted ? Form::kAbsent : operand.repeats == 0 ? Form::kDense : summed;
+      operand.access = !wanted ? Access::kAbsent : operand.broadcast == 0 ? Access::kDense : summed;
       operand.strides = result_strides;
     }
-    if (operand.form != Form::kBuffered) continue;
-    operand.skipped = operand.repeats & ~line;
+    if (operand.access != Access::kBuffered) continue;
+    operand.skipped = operand.broadcast & ~line;
     pack_strides(args.dims, tile.data(), operand.skipped, operand.strides.data());
   }
+}
 
-  // Tiles that share a buffer follow each other. Sums gain most by that, and of two gradients,
-  // the one that shape_tile() set no room aside for.
-  const int favoured = operands[kFirstOutput + kX].repeats & 1 ? kY : kX;
+// Tiles that use the same contents of a buffer follow each other. Only one operand can have that.
+// Running sums gain most, and of two gradients, the one that has few terms within a tile.
+void Plan::choose_order() {
+  const int favoured = operands[kFirstOutput + kX].broadcast & 1 ? kY : kX;
   for (const int index : {kFirstOutput + favoured, kFirstOutput + 1 - favoured, kX, kY, kGrad}) {
-    if (operands[index].form != Form::kBuffered || operands[index].repeats == 0) continue;
-    order = put_first(args.dims, order, operands[index].repeats);
+    if (operands[index].access != Access::kBuffered || operands[index].broadcast == 0) continue;
+    order = put_first(args.dims, order, operands[index].broadcast);
     break;
   }
 }
 
 Extents Plan::block() const {
   const Grid tiles(args.dims, args.sizes, tile);
-  // Enough for the threads, but blocks that share a total each leave a partial one in memory.
+  // Threads want many blocks. But blocks that add to the same total each write a partial one.
   const int64_t blocks = std::max(std::min<int64_t>(tiles.size() / 4, 4), tiles.size() / 24);
-  int64_t budget =
+  int64_t tiles_left =
       ceil_div(tiles.size(), std::bit_floor<uint64_t>(std::clamp<int64_t>(blocks, 1, 128)));
   const Operand* gradients = operands + kFirstOutput;
   const Order preferred =
-      put_first(args.dims, order, gradients[kX].repeats | gradients[kY].repeats);
+      put_first(args.dims, order, gradients[kX].broadcast | gradients[kY].broadcast);
   Extents extents = tile;
-  for (int place = 0; place < args.dims && budget > 1; ++place) {
+  for (int place = 0; place < args.dims && tiles_left > 1; ++place) {
     const int dim = preferred[place];
-    int64_t most = budget;
+    int64_t most = tiles_left;
     for (const int side : {kX, kY}) {
-      const unsigned repeats = gradients[side].repeats;
-      if (repeats == 0 || (repeats >> dim & 1) != 0) continue;
+      const unsigned broadcast = gradients[side].broadcast;
+      if (broadcast == 0 || (broadcast >> dim & 1) != 0) continue;
       Extents strides;
-      const int64_t totals = pack_strides(args.dims, extents.data(), repeats, strides.data());
+      const int64_t totals = pack_strides(args.dims, extents.data(), broadcast, strides.data());
       most = std::clamp<int64_t>(kTotalsPerBlock / totals, 1, most);
     }
     const int64_t count = even_part(tiles.counts()[dim], most);
     extents[dim] = std::min(count * tile[dim], args.sizes[dim]);
-    budget /= count;
+    tiles_left /= count;
   }
   return extents;
 }

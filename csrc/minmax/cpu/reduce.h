@@ -1,4 +1,5 @@
-// Adds a tile's running sums to their totals. It reads up to a register past the last sum.
+// Reduces a tile's running sums along the broadcast dimensions, into their totals. These loops read
+// up to a register past the last sum.
 #pragma once
 
 #include "cpu/copy.h"
@@ -14,9 +15,9 @@ TE_INLINE inline auto first_lanes(int64_t count) {
   return lanes < static_cast<Sum>(count);
 }
 
-// In each matrix of `matrices`, adds the dense rows to the first.
+// Sums each [rows.size, rows.from] matrix in `sums` over its rows, into the first row.
 template <class Sum>
-void add_rows(const Box& matrices, Axis rows, Sum* sums) {
+void add_rows(const LoopNest& matrices, Axis rows, Sum* sums) {
   using Sums = Vector<Sum>;
   const int64_t width = rows.from;
   const int64_t last = (width - 1) / kLanes<Sums> * kLanes<Sums>;
@@ -37,17 +38,17 @@ void add_rows(const Box& matrices, Axis rows, Sum* sums) {
 
 // Adds each line of `sums` to one total.
 template <class Sum>
-void add_to_one(const Box& box, Total<Sum>* totals, const Sum* sums) {
+void add_to_one(const LoopNest& loops, Total<Sum>* totals, const Sum* sums) {
   using Sums = Vector<Sum>;
-  const int64_t size = box.axes[0].size;
+  const int64_t size = loops.axes[0].size;
   if (size <= 3) {
-    return box.for_each<1>(totals, sums, [=](Total<Sum>* total, const Sum* line) TE_INLINE {
+    return loops.for_each<1>(totals, sums, [=](Total<Sum>* total, const Sum* line) TE_INLINE {
       *total += line[0] + (size > 1 ? line[1] : 0) + (size > 2 ? line[2] : 0);
     });
   }
   const int64_t last = (size - 1) / kLanes<Sums> * kLanes<Sums>;
   const auto in_line = first_lanes<Sum>(size - last);
-  box.for_each<1>(totals, sums, [=](Total<Sum>* total, const Sum* line) TE_INLINE {
+  loops.for_each<1>(totals, sums, [=](Total<Sum>* total, const Sum* line) TE_INLINE {
     Sums sum = in_line ? load<Sums>(line + last) : Sums{};
     for (int64_t at = 0; at < last; at += kLanes<Sums>) sum += load<Sums>(line + at);
     *total += sum_lanes(sum);
@@ -56,30 +57,30 @@ void add_to_one(const Box& box, Total<Sum>* totals, const Sum* sums) {
 
 // Adds each line of `sums` to a line of totals.
 template <class Sum>
-void add_to_line(const Box& box, Total<Sum>* totals, const Sum* sums) {
-  const int64_t size = box.axes[0].size;
-  box.for_each<1>(totals, sums, [=](Total<Sum>* line, const Sum* terms) TE_INLINE {
+void add_to_line(const LoopNest& loops, Total<Sum>* totals, const Sum* sums) {
+  const int64_t size = loops.axes[0].size;
+  loops.for_each<1>(totals, sums, [=](Total<Sum>* line, const Sum* terms) TE_INLINE {
 #pragma omp simd
     for (int64_t at = 0; at < size; ++at) line[at] += terms[at];
   });
 }
 
-// Sums a box, which it overwrites, along the axes where the totals' stride is zero. Axis 0 is
-// dense.
+// `loops` go from `sums`, which is dense and is overwritten, to `totals`, whose stride is zero
+// along the axes to be summed.
 template <class Sum>
-void add_to_totals(Box box, Total<Sum>* totals, Sum* sums) {
+void add_to_totals(LoopNest loops, Total<Sum>* totals, Sum* sums) {
   // Outer axes go first, since they take whole registers.
-  for (int axis = box.count - 1; axis > 0; --axis) {
-    if (box.axes[axis].to != 0) continue;
-    Box matrices;
-    for (int outer = axis + 1; outer < box.count; ++outer) {
-      matrices.add({box.axes[outer].size, box.axes[outer].from, box.axes[outer].from});
+  for (int axis = loops.count - 1; axis > 0; --axis) {
+    if (loops.axes[axis].to != 0) continue;
+    LoopNest matrices;
+    for (int outer = axis + 1; outer < loops.count; ++outer) {
+      matrices.add({loops.axes[outer].size, loops.axes[outer].from, loops.axes[outer].from});
     }
-    add_rows(matrices, box.axes[axis], sums);
-    std::shift_left(box.axes + axis, std::end(box.axes), 1);
-    box.axes[--box.count] = {};
+    add_rows(matrices, loops.axes[axis], sums);
+    std::shift_left(loops.axes + axis, std::end(loops.axes), 1);
+    loops.axes[--loops.count] = {};
   }
-  box.axes[0].to == 0 ? add_to_one(box, totals, sums) : add_to_line(box, totals, sums);
+  loops.axes[0].to == 0 ? add_to_one(loops, totals, sums) : add_to_line(loops, totals, sums);
 }
 
 }  // namespace torch_ext::minmax::inline CPU_CAPABILITY

@@ -1,5 +1,7 @@
-// A broadcast input's gradient. Terms go to running sums in the shape of a tile, those to a block's
-// totals, and where several blocks share a total, those to partial totals in memory.
+// A broadcast input's gradient, which is summed in three stages:
+// 1. Lines add their terms to running sums, in the accumulator type and the shape of a tile.
+// 2. Those are flushed to the totals of a block, in double. Each thread has its own.
+// 3. Where several blocks add to the same element, their partial totals meet in scratch memory.
 #pragma once
 
 #include "cpu/parallel.h"
@@ -7,8 +9,8 @@
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 
-// The part of a tensor that a buffer stands for.
-struct Held {
+// The part of a tensor that a buffer holds at present.
+struct BufferedRegion {
   bool covers(const void* other, const Tile& tile) const {
     bool covered = data == other;
     for (int dim = 0; covered && dim < tile.dims; ++dim)
@@ -26,30 +28,30 @@ inline Extents without(Extents extents, unsigned dims) {
   return extents;
 }
 
-// `to` may be `totals`.
+// Rounds to T. `to` may be `totals`.
 template <class T>
 void round_totals(void* to, const Total<T>* totals, int64_t count) {
   for_each_register<T>(0, count, [&](int64_t at, auto length) TE_INLINE {
-    Accumulator<T> values[Lanes<T>::kCount] = {};
+    Accumulator<T> values[Register<T>::kCount] = {};
     for (int lane = 0; lane < length; ++lane) values[lane] = totals[at + lane];
-    write<T>(to, at, Lanes<T>::template narrow<true>(load<typename Lanes<T>::Wide>(values)),
+    write<T>(to, at, Register<T>::template narrow<true>(load<typename Register<T>::Wide>(values)),
              length);
   });
 }
 
-// Where the blocks' totals go. All threads share it.
+// Stage 3, and the gradient itself. All threads share it.
 template <class T>
 class SummedGradient {
  public:
   SummedGradient(const Plan& plan, const Extents& block, const Grid& blocks, int side)
-      : repeats_(plan.operands[kFirstOutput + side].repeats),
+      : broadcast_(plan.operands[kFirstOutput + side].broadcast),
         block_(block),
         gradient_(static_cast<T*>(plan.args.outputs[side])) {
-    if (repeats_ == 0) return;
+    if (broadcast_ == 0) return;
     const int dims = plan.args.dims;
-    totals_per_block = pack_strides(dims, block.data(), repeats_, total_strides.data());
-    count_ = pack_strides(dims, plan.args.sizes, repeats_, strides_.data());
-    parts_ = pack_strides(dims, blocks.counts().data(), ~repeats_, part_strides_.data());
+    totals_per_block = pack_strides(dims, block.data(), broadcast_, total_strides.data());
+    count_ = pack_strides(dims, plan.args.sizes, broadcast_, strides_.data());
+    parts_ = pack_strides(dims, blocks.counts().data(), ~broadcast_, part_strides_.data());
     if (parts_ == 1) return;
     partials_ =
         static_cast<Total<T>*>(plan.args.allocate_scratch(parts_ * count_ * sizeof(Total<T>)));
@@ -57,45 +59,44 @@ class SummedGradient {
 
   // Overwrites `totals`.
   void put(const Tile& block, Total<T>* totals) const {
-    const Box box = make_box(block.dims, without(block.extents, repeats_).data(), strides_.data(),
-                             total_strides.data());
+    const LoopNest loops = make_loops(block.dims, without(block.extents, broadcast_).data(),
+                                      strides_.data(), total_strides.data());
     const int64_t offset = block.offset(strides_.data());
     if (parts_ == 1) {
       round_totals<T>(totals, totals, totals_per_block);
-      return copy(box, sizeof(T), gradient_ + offset, totals);
+      return copy(loops, sizeof(T), gradient_ + offset, totals);
     }
     int64_t part = 0;
     for (int dim = 0; dim < block.dims; ++dim) {
       part += block.origin[dim] / block_[dim] * part_strides_[dim];
     }
-    copy(box, sizeof(Total<T>), partials_ + part * count_ + offset, totals);
+    copy(loops, sizeof(Total<T>), partials_ + part * count_ + offset, totals);
   }
 
-  // Once every block is put.
+  // Adds up the partial totals, once put() has had every block.
   void finish() const {
     if (parts_ == 1) return;
-    constexpr int64_t kStretch = 2048;
-    parallel_for(ceil_div(count_, kStretch), parts_ * count_ * sizeof(Total<T>),
-                 [&](int64_t begin, int64_t end) {
-                   for (int64_t first = begin * kStretch; first < end * kStretch;
-                        first += kStretch) {
-                     const int64_t count = std::min(kStretch, count_ - first);
-                     Total<T>* totals = partials_ + first;
-                     for (int64_t part = 1; part < parts_; ++part) {
-                       const Total<T>* terms = totals + part * count_;
+    constexpr int64_t kChunk = 2048;  // totals, which stay in the L1 cache
+    const auto add_chunks = [&](int64_t begin, int64_t end) {
+      for (int64_t first = begin * kChunk; first < end * kChunk; first += kChunk) {
+        const int64_t count = std::min(kChunk, count_ - first);
+        Total<T>* totals = partials_ + first;
+        for (int64_t part = 1; part < parts_; ++part) {
+          const Total<T>* terms = totals + part * count_;
 #pragma omp simd
-                       for (int64_t at = 0; at < count; ++at) totals[at] += terms[at];
-                     }
-                     round_totals<T>(gradient_ + first, totals, count);
-                   }
-                 });
+          for (int64_t at = 0; at < count; ++at) totals[at] += terms[at];
+        }
+        round_totals<T>(gradient_ + first, totals, count);
+      }
+    };
+    parallel_for(ceil_div(count_, kChunk), parts_ * count_ * sizeof(Total<T>), add_chunks);
   }
 
   int64_t totals_per_block = 0;
   Extents total_strides{};
 
  private:
-  unsigned repeats_;
+  unsigned broadcast_;
   const Extents& block_;
   T* gradient_;
   Total<T>* partials_ = nullptr;
@@ -103,16 +104,16 @@ class SummedGradient {
   Extents strides_, part_strides_;
 };
 
-// One thread's sums and totals of one gradient.
+// Stages 1 and 2, for one thread and one gradient.
 template <class T>
-class Summer {
+class ThreadSums {
  public:
-  Summer(const Plan& plan, const SummedGradient<T>& gradient, int side)
+  ThreadSums(const Plan& plan, const SummedGradient<T>& gradient, int side)
       : operand_(plan.operands[kFirstOutput + side]), gradient_(gradient), dims_(plan.args.dims) {
-    if (operand_.form != Form::kBuffered) return;
+    if (operand_.access != Access::kBuffered) return;
     sum_count_ = product(dims_, without(plan.tile, operand_.skipped).data());
     terms_per_tile_ = product(dims_, plan.tile.data()) / sum_count_;
-    std::fill_n(sums_, sum_count_ + Lanes<T>::kCount, 0);
+    std::fill_n(sums_, sum_count_ + Register<T>::kCount, 0);
   }
 
   void begin_block() { std::fill_n(totals_, gradient_.totals_per_block, 0); }
@@ -120,30 +121,31 @@ class Summer {
   // Where a tile's lines add their terms. Its origin counts from the block's.
   void* target(const Tile& tile) {
     Total<T>* totals = totals_ + tile.offset(gradient_.total_strides.data());
-    if (operand_.form == Form::kConstant) return totals;
-    if (terms_ >= kTermsPerFloatSum || !held_.covers(totals, tile)) {
-      fold();
-      held_ = {totals, tile.extents};
+    if (operand_.access == Access::kConstant) return totals;
+    if (terms_ >= kTermsPerFloatSum || !buffered_.covers(totals, tile)) {
+      flush();
+      buffered_ = {totals, tile.extents};
     }
     terms_ += terms_per_tile_;
     return sums_;
   }
 
   void end_block(const Tile& block) {
-    fold();
+    flush();
     gradient_.put(block, totals_);
   }
 
  private:
-  void fold() {
+  void flush() {
     if (terms_ == 0) return;
-    const Extents extents = without(held_.extents, operand_.skipped);
-    Box box{1, {{extents[0], gradient_.total_strides[0], 1}}};
+    const Extents extents = without(buffered_.extents, operand_.skipped);
+    LoopNest loops{1, {{extents[0], gradient_.total_strides[0], 1}}};
     for (int dim = 1; dim < dims_; ++dim) {
-      box.add({extents[dim], gradient_.total_strides[dim], operand_.strides[dim]});
+      loops.add({extents[dim], gradient_.total_strides[dim], operand_.strides[dim]});
     }
-    auto* totals = static_cast<Total<T>*>(const_cast<void*>(std::exchange(held_.data, nullptr)));
-    add_to_totals(box, totals, sums_);
+    auto* totals =
+        static_cast<Total<T>*>(const_cast<void*>(std::exchange(buffered_.data, nullptr)));
+    add_to_totals(loops, totals, sums_);
     std::fill_n(sums_, sum_count_, 0);
     terms_ = 0;
   }
@@ -152,8 +154,8 @@ class Summer {
   const SummedGradient<T>& gradient_;
   int dims_;
   int64_t sum_count_ = 0, terms_per_tile_ = 0, terms_ = 0;
-  Held held_;
-  alignas(64) Accumulator<T> sums_[kBufferBytes / sizeof(Accumulator<T>) + Lanes<T>::kCount];
+  BufferedRegion buffered_;
+  alignas(64) Accumulator<T> sums_[kBufferBytes / sizeof(Accumulator<T>) + Register<T>::kCount];
   alignas(64) Total<T> totals_[kTotalsPerBlock];
 };
 

@@ -1,6 +1,7 @@
-// A thread takes 16-byte packs of the dense output at a fixed period. The period is a whole number
-// of steps along one repeating dimension, so a broadcast input is read once and stays in registers,
-// as does its gradient's running sum. cuda_sums.h then adds up the threads' sums.
+// The dense output is seen as [outer, size, inner] around one broadcast dimension (period.h). A
+// thread takes 16-byte packs of it at a fixed period, which is a whole number of steps along that
+// dimension. So it reads a broadcast input once and keeps it in registers, as it does the running
+// sum of that input's gradient. sums.h then adds up the threads' sums.
 #include <bit>
 
 #include "core/cuda_helpers.h"
@@ -14,37 +15,26 @@ namespace torch_ext {
 namespace minmax {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int64_t kMaxTermsPerThread = 256;
-
-// As many as leave each thread enough registers.
-template <bool kBackward>
-constexpr int kBlocksPerMultiprocessor = kBackward ? 3 : 4;
-
-// Packs that a thread loads before it uses any.
-template <bool kBackward>
-constexpr int kUnroll = kBackward ? 2 : 4;
-
 enum class Access : uint8_t {
   kDense,    // laid out as the output is, and aligned
   kFixed,    // the same at every step of a thread
   kStrided,  // anything else
 };
 
-// The output is cut into segments, each of which holds the chosen dimension and those inside it.
+// A segment is one [size, inner] of the output. A thread stays within its segment.
 struct Launch {
   Args args;
   Divider sizes[kMaxDims];
   Access access[3];
   int64_t segments, segment, period;
   Divider packs_per_period;
-  // Segments lie along dimension 0, so all of a thread's elements share the broadcast value. Packs
+  // Set if threads step along dimension 0, so that a whole segment has one broadcast value. Packs
   // may then start at the segment's first aligned element, and a thread has one sum.
   bool along_lines;
   void* sums;  // [segments, period], or along lines [segments, packs_per_period]
 };
 
-// Loaded packs wait in this form, since narrow elements would take a register each.
+// Loaded packs are kept as words, since narrow elements would take a register each.
 using Bits = Pack<uint32_t>;
 
 __host__ __device__ bool is_aligned(const void* address) {
@@ -75,18 +65,18 @@ __device__ __attribute__((noinline)) Bits gather(const Launch& launch, const Inp
   if (left == kSize && count == kSize && stride == 1 && is_aligned(from)) {
     return *reinterpret_cast<const Bits*>(from);
   }
-  // Found ahead of the loop, where a warp's lanes would each take their turn at it.
+  // Found before the loop: inside it, the warp would diverge at each thread's own end of line.
   const T* next = left < count ? line_start(++index) : nullptr;
   Pack<T> pack{};
 #pragma unroll
-  for (int lane = 0; lane < kSize; ++lane, --left, from += stride) {
-    if (lane >= count) break;
+  for (int i = 0; i < kSize; ++i, --left, from += stride) {
+    if (i >= count) break;
     if (left == 0) {
       from = next;
       left = static_cast<int>(std::min<int64_t>(line, kSize));
-      if (lane + left < count) next = line_start(++index);
+      if (i + left < count) next = line_start(++index);
     }
-    pack.values[lane] = *from;
+    pack.values[i] = *from;
   }
   return std::bit_cast<Bits>(pack);
 }
@@ -97,8 +87,8 @@ __device__ __forceinline__ void store(T* to, const Pack<T, kSize>& pack, int cou
     return store_pack(to, pack);
   }
 #pragma unroll
-  for (int lane = 0; lane < kSize; ++lane) {
-    if (lane < count) to[lane] = pack.values[lane];
+  for (int i = 0; i < kSize; ++i) {
+    if (i < count) to[i] = pack.values[i];
   }
 }
 
@@ -113,24 +103,24 @@ __device__ __forceinline__ void compute(const Args& args, const Bits* loaded, Su
   const auto unpack = [&](int input) { return std::bit_cast<Pack<T>>(loaded[input]); };
   const Pack<T> inputs[] = {unpack(kX), unpack(kY), unpack(kBackward ? kGrad : kY)};
   Pack<T> results[2];
-  const auto all_lanes = [&](bool rule) {
+  const auto all_elements = [&](bool rule) {
 #pragma unroll
-    for (int lane = 0; lane < Pack<T>::kSize; ++lane) {
-      const Value x = inputs[kX].values[lane];
-      const Value y = inputs[kY].values[lane];
+    for (int i = 0; i < Pack<T>::kSize; ++i) {
+      const Value x = inputs[kX].values[i];
+      const Value y = inputs[kY].values[i];
       if constexpr (kBackward) {
-        const Value grad = inputs[kGrad].values[lane];
+        const Value grad = inputs[kGrad].values[i];
         const Gradients<Value> found = gradients(x, y, grad, rule);
-        results[kX].values[lane] = found.of[kX];
-        results[kY].values[lane] = found.of[kY];
-        sums.values[lane] += args.summed == kX ? found.of[kX] : found.of[kY];
+        results[kX].values[i] = found.of[kX];
+        results[kY].values[i] = found.of[kY];
+        sums.values[i] += args.summed == kX ? found.of[kX] : found.of[kY];
       } else {
-        results[0].values[lane] = extremum(x, y, rule);
+        results[0].values[i] = extremum(x, y, rule);
       }
     }
   };
-  // One branch for the pack, not one for each lane.
-  (kBackward ? args.split_ties : args.maximum) ? all_lanes(true) : all_lanes(false);
+  // One branch for the pack, not one for each element.
+  (kBackward ? args.split_ties : args.maximum) ? all_elements(true) : all_elements(false);
 #pragma unroll
   for (int side = 0; side < (kBackward ? 2 : 1); ++side) {
     if (args.outputs[side] == nullptr || side == args.summed) continue;
@@ -184,6 +174,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kBackward>)
       });
     }
   }
+  // The rest, a pack at a time. The first thread also does the elements before `body`.
   for (bool owes_head = pack == 0 && body > start; at < end || owes_head; at += launch.period) {
     if (at >= end) {
       at = start;
@@ -193,7 +184,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kBackward>)
     const int count = count_at();
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
-      // A short pack is read afresh, so that its spare lanes add zero.
+      // A short pack is read afresh, so that its spare elements add zero.
       if (launch.access[input] == Access::kFixed && count == kSize) continue;
       const bool whole =
           launch.access[input] == Access::kDense && count == kSize && at % kSize == 0;
@@ -215,7 +206,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kBackward>)
   }
 }
 
-Access access_of(const Args& args, const Input& input, const Walk& walk) {
+Access access_of(const Args& args, const Input& input, const StepDim& step_dim) {
   bool dense = is_aligned(input.data);
   bool constant = true;
   int64_t stride = 1;
@@ -223,41 +214,43 @@ Access access_of(const Args& args, const Input& input, const Walk& walk) {
     dense &= input.strides[dim] == stride;
     constant &= input.strides[dim] == 0;
   }
-  if (constant || (walk.dim != kNone && input.strides[walk.dim] == 0)) return Access::kFixed;
+  if (constant || (step_dim.dim != kNone && input.strides[step_dim.dim] == 0))
+    return Access::kFixed;
   return dense ? Access::kDense : Access::kStrided;
 }
 
 template <class T, bool kBackward>
 void run(const Args& args, const CudaContext& context) {
   constexpr int64_t kPack = Pack<T>::kSize;
-  const Walk walk = choose_walk(args, kPack);
+  const StepDim step_dim = choose_step_dim(args, kPack);
   int64_t steps = kUnroll<kBackward>;
   if (args.summed != kNone) {
     // Few sums cost little traffic, but four waves of blocks end more evenly than one.
     const int64_t resident =
         int64_t{context.multiprocessors} * kBlocksPerMultiprocessor<true> * kThreads;
-    const int64_t packs = walk.outer * walk.size * walk.inner / kPack;
+    const int64_t packs = step_dim.outer * step_dim.size * step_dim.inner / kPack;
     const int64_t in_one_wave = ceil_div(packs, resident);
     steps = std::clamp(std::max(in_one_wave / 4, std::min<int64_t>(in_one_wave, 32)), steps,
                        kMaxTermsPerThread);
   }
-  const int64_t positions = positions_per_period(walk, kPack, steps);
+  const int64_t positions = positions_per_period(step_dim, kPack, steps);
 
   Launch launch{.args = args,
-                .segments = walk.outer,
-                .segment = walk.size * walk.inner,
-                .period = positions * walk.inner,
-                .along_lines = walk.dim == 0};
+                .segments = step_dim.outer,
+                .segment = step_dim.size * step_dim.inner,
+                .period = positions * step_dim.inner,
+                .along_lines = step_dim.dim == 0};
   const int64_t packs_per_period = ceil_div(launch.period, kPack);
   launch.packs_per_period = Divider(packs_per_period);
   for (int dim = 0; dim < args.dims; ++dim) launch.sizes[dim] = Divider(args.sizes[dim]);
   for (const int input : {kX, kY, kGrad}) {
-    launch.access[input] = access_of(args, args.inputs[input], walk);
+    launch.access[input] = access_of(args, args.inputs[input], step_dim);
   }
   using Sum = Accumulator<T>;
-  const int64_t sums_along_walk = launch.along_lines ? packs_per_period : positions;
+  const int64_t sums_along_dim = launch.along_lines ? packs_per_period : positions;
   if (args.summed != kNone) {
-    launch.sums = args.allocate_scratch(walk.outer * sums_along_walk * walk.inner * sizeof(Sum));
+    launch.sums =
+        args.allocate_scratch(step_dim.outer * sums_along_dim * step_dim.inner * sizeof(Sum));
   }
   start_kernel(extremum_kernel<T, kBackward>,
                ceil_div(launch.segments * packs_per_period, kThreads), kThreads, context, launch);
@@ -268,12 +261,12 @@ void run(const Args& args, const CudaContext& context) {
     Axes summed;
     int64_t stride = 1;
     for (int dim = 0; dim < args.dims; ++dim) {
-      const int64_t size = dim == walk.dim ? sums_along_walk : args.sizes[dim];
-      (args.repeats[dim] ? summed : kept).add(size, stride);
+      const int64_t size = dim == step_dim.dim ? sums_along_dim : args.sizes[dim];
+      (args.broadcast[dim] ? summed : kept).add(size, stride);
       stride *= size;
     }
     add_up(args, static_cast<const Sum*>(launch.sums), static_cast<T*>(args.outputs[args.summed]),
-           kept, summed, args.repeats[0], context);
+           kept, summed, args.broadcast[0], context);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/cuda_helpers.h"
 #include "core/divider.h"
+#include "minmax/cuda/tuning.h"
 #include "minmax/kernels.h"
 
 namespace torch_ext::minmax {
@@ -34,8 +35,6 @@ struct Axes {
     return sum + index * strides[dim];
   }
 };
-
-constexpr int kSumThreads = 512;
 
 // Writes [gridDim.y, kept] sums. One block axis runs over outputs and the other over their terms,
 // with threadIdx.x on whichever is innermost in memory.

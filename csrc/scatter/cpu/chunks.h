@@ -1,36 +1,23 @@
-// Boxes within [outer, middle, inner], and their division among threads. Only cpu.cpp includes the
-// cpu_*.h files.
+// Boxes within [outer, middle, inner], and their division into chunks that fit a buffer on the
+// stack. Only kernels.cpp includes this folder's headers.
 #pragma once
-
-#include <ATen/Parallel.h>
 
 #include <algorithm>
 #include <array>
 
-#include "cpu/simd.h"
+#include "cpu/grid.h"
+#include "cpu/parallel.h"
 #include "scatter/cpu/dispatch.h"
+#include "scatter/cpu/tuning.h"
 
 namespace torch_ext::scattering {
 namespace {
-
-constexpr int64_t kChunk = 2048;          // elements in a buffer on the stack
-constexpr int64_t kGrain = 8192;          // items that are worth a thread
-constexpr int64_t kCacheBytes = 1 << 20;  // of one core
-constexpr int64_t kCachedSlots = kCacheBytes / sizeof(float);
 
 template <class T>
 struct alignas(kCacheLine) Buffer : std::array<T, kChunk> {};
 
 // Holds a chunk of any dtype.
 struct alignas(kCacheLine) AnyBuffer : std::array<std::byte, kChunk * sizeof(int64_t)> {};
-
-void parallel(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {
-  const auto run = [&](int64_t begin, int64_t end) {
-    body(begin, end);
-    cpu::end_streaming();
-  };
-  count > grain ? at::parallel_for(0, count, grain, run) : run(0, count);
-}
 
 TE_HOST_DEVICE void prefetch(const void* start, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += kCacheLine) {
@@ -53,9 +40,9 @@ Box all_items(const Problem& problem) {
   return {0, 0, 0, problem.outers, problem.positions, problem.inners};
 }
 
-// A box within one row, of at most kChunk elements. Its constants simplify the code that takes
-// both.
-struct RowPart {
+// A chunk within one row. Functions with an `auto` box take this or a Box, and the constants here
+// let the compiler simplify them.
+struct RowChunk {
   int64_t outer, middle, inner, inners;
   static constexpr int64_t outers = 1, middles = 1;
 
@@ -63,44 +50,40 @@ struct RowPart {
   operator Box() const { return {outer, middle, inner, 1, 1, inners}; }
 };
 
-// A box of at most kChunk inners, cut into chunks that follow each other in its packed order.
+// A box, cut into chunks of at most `capacity` elements, which are numbered in row-major order.
 class Chunks {
  public:
-  explicit Chunks(const Box& box)
+  explicit Chunks(const Box& box, int64_t capacity = kChunk)
       : box_(box),
-        middles_(std::min(box.middles, kChunk / box.inners)),
-        outers_(std::clamp<int64_t>(kChunk / (box.middles * box.inners), 1, box.outers)),
-        per_outer_(ceil_div(box.middles, middles_)),
-        count_(ceil_div(box.outers, outers_) * per_outer_) {}
+        grid_(3, std::array{box.inners, box.middles, box.outers}.data(),
+              {capacity, std::max<int64_t>(capacity / box.inners, 1),
+               std::max<int64_t>(capacity / (box.middles * box.inners), 1)}) {}
 
-  int64_t count() const { return count_; }
+  int64_t count() const { return grid_.size(); }
 
-  Box operator[](int64_t chunk) const {
-    const int64_t outer = chunk / per_outer_ * outers_;
-    const int64_t middle = chunk % per_outer_ * middles_;
-    return {box_.outer + outer,
-            box_.middle + middle,
-            box_.inner,
-            std::min(outers_, box_.outers - outer),
-            std::min(middles_, box_.middles - middle),
-            box_.inners};
+  Box operator[](int64_t number) const {
+    const auto [dims, origin, extents] = grid_[number];
+    return {box_.outer + origin[2],
+            box_.middle + origin[1],
+            box_.inner + origin[0],
+            extents[2],
+            extents[1],
+            extents[0]};
   }
 
   using Body = c10::function_ref<void(const Box&)>;
 
-  void in_order(Body body) const {
-    for (int64_t chunk = 0; chunk < count_; ++chunk) body((*this)[chunk]);
-  }
+  void in_order(Body body) const { in_parallel(body, /*work_per_element=*/0); }
 
-  void in_parallel(Body body) const {
-    parallel(count_, 3 * kGrain / kChunk, [&](int64_t begin, int64_t end) {
-      for (int64_t chunk = begin; chunk < end; ++chunk) body((*this)[chunk]);
+  void in_parallel(Body body, int64_t work_per_element = kWorkPerElement) const {
+    cpu::parallel_for(count(), box_.size() * work_per_element, [&](int64_t begin, int64_t end) {
+      for (int64_t number = begin; number < end; ++number) body((*this)[number]);
     });
   }
 
  private:
   Box box_;
-  int64_t middles_, outers_, per_outer_, count_;
+  cpu::Grid grid_;
 };
 
 TE_HOST_DEVICE int64_t element_bytes(const View& view) {
@@ -118,26 +101,26 @@ TE_HOST_DEVICE View from_corner(View view, const auto& box) {
   return view;
 }
 
-// Memory that holds just the box, as a view from its corner.
-TE_HOST_DEVICE View packed(const void* data, ScalarType dtype, const auto& box) {
+// A view of memory that holds just the box, in row-major order.
+TE_HOST_DEVICE View contiguous(const void* data, ScalarType dtype, const auto& box) {
   return {const_cast<void*>(data), box.middles * box.inners, box.inners, 1, dtype};
 }
 
 template <class A>
-TE_HOST_DEVICE View packed(const A* data, const auto& box) {
-  return packed(data, kDtype<A>, box);
+TE_HOST_DEVICE View contiguous(const A* data, const auto& box) {
+  return contiguous(data, kDtype<A>, box);
 }
 
-TE_HOST_DEVICE bool is_packed(const View& view, const auto& box) {
+TE_HOST_DEVICE bool is_contiguous(const View& view, const auto& box) {
   return view.data != nullptr && (box.inners == 1 || view.inner_stride == 1) &&
          (box.middles == 1 || view.middle_stride == box.inners) &&
          (box.outers == 1 || view.outer_stride == box.middles * box.inners);
 }
 
-// The view's own memory, if it holds the box packed and as A. Else null.
+// The box's address, if the view holds it contiguously and as A. Else null.
 template <class A>
 TE_HOST_DEVICE A* in_place(const View& view, const auto& box) {
-  if (view.dtype != kDtype<A> || !is_packed(view, box)) return nullptr;
+  if (view.dtype != kDtype<A> || !is_contiguous(view, box)) return nullptr;
   return static_cast<A*>(view.data) + view.offset(box.outer, box.middle, box.inner);
 }
 

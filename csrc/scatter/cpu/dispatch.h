@@ -5,7 +5,6 @@
 
 #include <array>
 
-#include "cpu/simd.h"
 #include "scatter/math.h"
 
 namespace torch_ext::scattering {
@@ -25,6 +24,7 @@ TE_HOST_DEVICE void specialise_merge(Mode mode, const Body& body) {
                                                           body);
 }
 
+// A min's gradient has the same formulas as a max's.
 template <class Body>
 TE_HOST_DEVICE void specialise_gradient(Mode mode, const Body& body) {
   specialise<Mode::Mean, Mode::Prod, Mode::Max>(mode == Mode::Min ? Mode::Max : mode, body);

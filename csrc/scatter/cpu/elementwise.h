@@ -1,4 +1,4 @@
-// The formulas of math.h over packed runs of at most kChunk elements.
+// The formulas of math.h over contiguous arrays of at most kChunk elements.
 #pragma once
 
 #include "scatter/cpu/load_store.h"
@@ -14,7 +14,7 @@ TE_HOST_DEVICE void merge_run(Mode mode, S* __restrict into, const S* __restrict
   });
 }
 
-void merge_packed(Mode mode, ScalarType dtype, void* into, const void* from, int64_t size) {
+void merge_untyped_run(Mode mode, ScalarType dtype, void* into, const void* from, int64_t size) {
   dispatch_merged(dtype, [&]<class T>(T) {
     merge_run(mode, static_cast<T*>(into), static_cast<const T*>(from), size);
   });
@@ -64,7 +64,7 @@ TE_HOST_DEVICE void value_gradients(Mode mode, const A* shares, const A* values,
   }
 }
 
-// Overwrites `shares`, which holds a product's factors, and writes the input's gradient.
+// Puts slot_share() into `shares`, where a product's factors are. Writes the input's gradient too.
 template <class A>
 void share_slots(const Problem& problem, const Gradients& gradients, const auto& slots,
                  const A* output, A* shares, const Count* counts) {

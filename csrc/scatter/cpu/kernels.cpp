@@ -1,3 +1,5 @@
+// Chooses the method. Tiles (tiles.h) take any index. An expanded index can also move whole rows
+// (rows.h, sorted_rows.h), which is faster once rows and items are enough to repay its bookkeeping.
 #include "scatter/cpu/sorted_rows.h"
 #include "scatter/cpu/tiles.h"
 
@@ -7,27 +9,25 @@ using namespace scattering;
 
 namespace {
 
-// An expanded index can go by rows or by tiles. Rows cost something for each call, row and slot.
-
-// `rows` is the tensor that would be read out of order.
+// `rows` is the tensor whose rows would be read out of order.
 bool has_rows(const Problem& problem, const View& rows, int64_t narrowest) {
   return problem.moves_rows() && problem.inners >= narrowest && rows.inner_stride <= 1;
 }
 
-// Against tiles that pass over all slots anyway.
+// Whether rows beat tiles, in a mode where those pass over all slots.
 bool beats_dense_tiles(const Problem& problem) {
   return problem.inners >= 32 || problem.slots <= problem.positions;
 }
 
-// Against tiles that can leave alone the slots that no item names.
+// Whether rows beat tiles, in a mode where those can skip the slots that no item names.
 bool beats_sparse_tiles(const Problem& problem, int64_t items_per_slot = 8) {
-  return all_items(problem).size() >= 4 * kGrain &&
+  return all_items(problem).size() >= 4 * kItemsPerThread &&
          problem.positions * problem.inners >= items_per_slot * problem.slots;
 }
 
-// Whether all slots stay in cache, and have so many items that threads can share them in parts.
+// Whether all slots stay in cache, and have so many items that the tile can be split.
 bool suits_one_tile(const Problem& problem, int64_t positions_per_slot) {
-  return problem.inners <= kWidestParts && problem.slots * problem.inners <= kCachedSlots &&
+  return problem.inners <= kWidestSplitTile && problem.slots * problem.inners <= kCachedSlots &&
          problem.positions >= positions_per_slot * problem.slots;
 }
 
@@ -56,8 +56,14 @@ bool backward_goes_by_rows(const Problem& problem, const View& grad) {
 template <>
 void cpu_kernel<kIsa>(const Forward& args) {
   Problem problem = args.problem;
-  if (!forward_goes_by_rows(problem)) return forward_tiles(problem, args.allocate);
-  copy_ahead(problem, problem.slots > 2 * problem.positions, problem.input, problem.output);
+  if (!forward_goes_by_rows(problem)) {
+    return Tiling(problem, forward_is_sparse(problem)).for_each({}, args.allocate, forward_tile);
+  }
+  // One copy of the whole input beats a copy of each row, if it is transposed or few rows change.
+  if (problem.input.inner_stride > 1 || problem.slots > 2 * problem.positions) {
+    copy_slots(problem, problem.input, problem.output);
+    problem.input = problem.output;
+  }
   if (problem.mode == Mode::Replace) return replace_rows(problem, args.allocate);
   dispatch_computed<true>(problem.output.dtype,
                           [&]<class A>(A) { forward_sorted_rows<A>(problem, args.allocate); });
@@ -72,16 +78,6 @@ void cpu_kernel<kIsa>(const Backward& args) {
     gradient_needs_values(args.problem.mode) ? backward_sorted_rows<A>(args)
                                              : backward_rows<A>(args);
   });
-}
-
-template <>
-void cpu_kernel<kIsa>(const Packing& args) {
-  cpu::Box axes;
-  for (int64_t dim = std::ssize(args.sizes) - 1, stride = 1; dim >= 0; --dim) {
-    axes.add({args.sizes[dim], stride, args.strides[dim]});
-    stride *= args.sizes[dim];
-  }
-  copy_in_parallel(axes, element_bytes(args.dtype), args.from, args.to);
 }
 
 }  // namespace torch_ext

@@ -1,4 +1,5 @@
-// Merges all of a tile's items into its slots, in an order that does not depend on the threads.
+// Reduces all of a tile's items into its slots, in an order that does not depend on the threads.
+// A tile may be split along middle, as in a split-K GEMM: each split has slots of its own.
 #pragma once
 
 #include "scatter/cpu/hot_slot.h"
@@ -7,7 +8,7 @@
 namespace torch_ext::scattering {
 namespace {
 
-// Over a tile's slots, or over a chunk's items. Either may be null.
+// A value and a count for each slot of a tile, or each item of a chunk. Either may be null.
 struct Tally {
   View values, counts;
 };
@@ -22,11 +23,10 @@ View ones(const Box& chunk) {
     buffer.fill(1);
     return buffer;
   }();
-  return packed(kOnes.data(), chunk);
+  return contiguous(kOnes.data(), chunk);
 }
 
-void fold_box(const Tile& tile, const Box& box, const Tally& tally, FindTerms find_terms,
-              Range range) {
+void reduce_box(const Tile& tile, const Box& box, const Tally& tally, FindTerms find_terms) {
   AnyBuffer index, values;
   Buffer<Count> counts;
   Chunks(box).in_order([&](const Box& chunk) {
@@ -34,7 +34,7 @@ void fold_box(const Tile& tile, const Box& box, const Tally& tally, FindTerms fi
     const Tally terms = find_terms(items, values, counts);
     const auto add = [&](Mode mode, const View& slots, const View& addends) {
       if (slots.data == nullptr) return;
-      if (tile.has_lines) return merge_line(mode, items, slots, addends, range);
+      if (tile.has_one_inner) return merge_with_hot_slot(mode, items, slots, addends);
       merge_items(mode, items, slots, addends);
     };
     add(tile.mode, tally.values, terms.values);
@@ -42,32 +42,33 @@ void fold_box(const Tile& tile, const Box& box, const Tally& tally, FindTerms fi
   });
 }
 
-// The slots of all parts but the first, which goes straight to the tally's own.
-class PartSlots {
+// The slots of all splits but the first, which works in the tile's own.
+class SplitSlots {
  public:
-  PartSlots(const Tile& tile, Mode mode, const View& own)
+  SplitSlots(const Tile& tile, Mode mode, const View& own)
       : tile_(tile),
         mode_(mode),
         own_(own),
         stride_(own.data ? round_up(all_slots(tile).size() * element_bytes(own), kCacheLine) : 0),
-        memory_(own.data ? tile.allocate((tile.parts - 1) * stride_) : nullptr) {}
+        memory_(own.data ? tile.allocate((tile.splits - 1) * stride_) : nullptr) {}
 
-  View start(int64_t part) const {
-    if (part == 0 || !memory_) return own_;
-    copy_slots(tile_, Constant(mode_, own_.dtype).view(), of(part));
-    return of(part);
+  View start(int64_t split) const {
+    if (split == 0 || !memory_) return own_;
+    copy_slots(tile_, Identity(mode_, own_.dtype).view(), of(split));
+    return of(split);
   }
 
   void merge(const Box& chunk) const {
-    for (int64_t part = 1; memory_ && part < tile_.parts; ++part) {
-      merge_packed(mode_, own_.dtype, address(own_, chunk), address(of(part), chunk), chunk.size());
+    for (int64_t split = 1; memory_ && split < tile_.splits; ++split) {
+      merge_untyped_run(mode_, own_.dtype, address(own_, chunk), address(of(split), chunk),
+                        chunk.size());
     }
   }
 
  private:
-  View of(int64_t part) const {
-    return packed(static_cast<char*>(memory_.get()) + (part - 1) * stride_, own_.dtype,
-                  all_slots(tile_));
+  View of(int64_t split) const {
+    return contiguous(static_cast<char*>(memory_.get()) + (split - 1) * stride_, own_.dtype,
+                      all_slots(tile_));
   }
 
   const Tile& tile_;
@@ -77,30 +78,19 @@ class PartSlots {
   std::shared_ptr<void> memory_;
 };
 
-// Where the tile has several parts, the tally must be packed.
-void fold(const Tile& tile, const Tally& tally, FindTerms find_terms) {
+// Where the tile is split, the tally must be contiguous.
+void reduce_tile(const Tile& tile, const Tally& tally, FindTerms find_terms) {
   const Box items = all_items(tile);
-  if (tile.parts == 1) {
-    // Every thread reads all items, which pays once the slots miss the cache.
-    const bool splits = tile.has_lines && tile.outers == 1 && tile.positions > 4 * kGrain;
-    const View& slots = tally.values.data != nullptr ? tally.values : tally.counts;
-    parallel(tile.slots, splits ? 2 * kCacheBytes / element_bytes(slots) : tile.slots,
-             [&](int64_t begin, int64_t end) {
-               fold_box(tile, items, tally, find_terms, Range(begin, end - begin));
-             });
-    return;
-  }
+  if (tile.splits == 1) return reduce_box(tile, items, tally, find_terms);
 
-  // What a replace folds in parts are positions.
-  const PartSlots values(tile, tile.mode == Mode::Replace ? Mode::Max : tile.mode, tally.values);
-  const PartSlots counts(tile, Mode::Sum, tally.counts);
-  parallel(tile.parts, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t part = begin; part < end; ++part) {
+  const SplitSlots values(tile, tile.mode, tally.values);
+  const SplitSlots counts(tile, Mode::Sum, tally.counts);
+  cpu::parallel_for(tile.splits, items.size() * kWorkPerItem, [&](int64_t begin, int64_t end) {
+    for (int64_t split = begin; split < end; ++split) {
       Box own = items;
-      own.middle = items.middles * part / tile.parts;
-      own.middles = items.middles * (part + 1) / tile.parts - own.middle;
-      fold_box(tile, own, {values.start(part), counts.start(part)}, find_terms,
-               Range(0, tile.slots));
+      own.middle = items.middles * split / tile.splits;
+      own.middles = items.middles * (split + 1) / tile.splits - own.middle;
+      reduce_box(tile, own, {values.start(split), counts.start(split)}, find_terms);
     }
   });
   Chunks(all_slots(tile)).in_parallel([&](const Box& chunk) {

@@ -1,15 +1,12 @@
 // An index that is expanded along the inner dimension moves whole rows. Here are the cases that
-// treat all elements of a row alike: a replace, and the gradients of a sum and a mean.
+// treat all elements of a row alike: a replace, and the gradients of a replace, a sum and a
+// mean. Threads take rows of the result.
 #pragma once
 
 #include "scatter/cpu/items.h"
 
 namespace torch_ext::scattering {
 namespace {
-
-// How many rows ahead of their use rows are fetched, and how much of each.
-constexpr int64_t kRowsAhead = 16;
-constexpr int64_t kBytesAhead = 512;
 
 // Finds, for each row of src, the row of output that it goes to, counted through all outers.
 void locate_rows(const Problem& problem, int64_t* targets) {
@@ -33,43 +30,37 @@ void locate_rows(const Problem& problem, int64_t* targets) {
   });
 }
 
-// Calls body(a part of the row that fits a Buffer) for one row.
-template <class Body>
-TE_HOST_DEVICE void for_each_run(const Problem& problem, int64_t outer, int64_t middle,
-                                 const Body& body) {
-  for (int64_t inner = 0; inner < problem.inners; inner += kChunk) {
-    body(RowPart{outer, middle, inner, std::min(kChunk, problem.inners - inner)});
-  }
-}
-
-// Calls body(row, run) for rows [begin, end) of a tensor with `middles` rows to an outer.
+// Calls body(row, run) for rows [begin, end) of a tensor with `middles` rows to an outer. A run is
+// a chunk of the row.
 template <class Body>
 TE_HOST_DEVICE void for_rows(const Problem& problem, int64_t middles, int64_t begin, int64_t end,
                              const Body& body) {
   int64_t outer = begin / middles;
   for (int64_t row = begin; row < end; ++row) {
     if (row == (outer + 1) * middles) ++outer;
-    for_each_run(problem, outer, row - outer * middles,
-                 [&](const RowPart& run) { body(row, run); });
+    for (int64_t inner = 0; inner < problem.inners; inner += kChunk) {
+      body(row,
+           RowChunk{outer, row - outer * middles, inner, std::min(kChunk, problem.inners - inner)});
+    }
   }
 }
 
-TE_HOST_DEVICE RowPart at_middle(RowPart run, int64_t middle) {
+TE_HOST_DEVICE RowChunk at_middle(RowChunk run, int64_t middle) {
   run.middle = middle;
   return run;
 }
 
-TE_HOST_DEVICE void prefetch_run(const View& view, const RowPart& run) {
+TE_HOST_DEVICE void prefetch_run(const View& view, const RowChunk& run) {
   prefetch(address(view, run), std::min(run.inners * element_bytes(view), kBytesAhead));
 }
 
 // Between tensors of one dtype.
-TE_HOST_DEVICE void copy_run(const View& view, const RowPart& from, const View& result,
-                             const RowPart& to, bool streams = false) {
+TE_HOST_DEVICE void copy_run(const View& view, const RowChunk& from, const View& result,
+                             const RowChunk& to) {
   if (view.inner_stride != 1)
     return copy_chunk(from_corner(view, from), from_corner(result, to), to);
   if (view.data == result.data) return;
-  store_bytes(address(view, from), to.inners * element_bytes(view), address(result, to), streams);
+  std::memcpy(address(result, to), address(view, from), to.inners * element_bytes(view));
 }
 
 // Calls body(row, run) for all rows of a tensor with `middles` rows to an outer, in parallel. Each
@@ -79,10 +70,12 @@ void for_all_rows(const Problem& problem, int64_t middles, const Body& body) {
   const auto visit = [&](int64_t begin, int64_t end) __attribute__((flatten)) {
     for_rows(Problem(problem), middles, begin, end, Body(body));
   };
-  parallel(problem.outers * middles, ceil_div(4 * kGrain, problem.inners), visit);
+  const int64_t rows = problem.outers * middles;
+  cpu::parallel_for(rows, rows * problem.inners * kWorkPerElement, visit);
 }
 
-// Where each row of src goes, and a Count for each row of output.
+// Where each row of src goes. Each row of output has a Count: in a replace, one more than the last
+// position that names it, and else the number of its values.
 class RowTargets {
  public:
   RowTargets(const Problem& problem, Allocate allocate, bool counted)
@@ -116,33 +109,31 @@ class RowTargets {
 
 void replace_rows(const Problem& problem, Allocate allocate) {
   const RowTargets rows(problem, allocate, /*counted=*/true);
-  const Count* winners = rows.counts;
-  const bool streams = outgrows_cache(problem.output, all_slots(problem));
-  for_all_rows(problem, problem.slots, [=](int64_t row, const RowPart& run) {
-    if (const Count later = winners[row + kRowsAhead]) {
+  const Count* last_positions = rows.counts;
+  for_all_rows(problem, problem.slots, [=](int64_t row, const RowChunk& run) {
+    if (const Count later = last_positions[row + kRowsAhead]) {
       prefetch_run(problem.src, at_middle(run, later - 1));
     }
-    const Count last = winners[row];
+    const Count last = last_positions[row];
     copy_run(last == 0 ? problem.input : problem.src, last == 0 ? run : at_middle(run, last - 1),
-             problem.output, run, streams);
+             problem.output, run);
   });
 }
 
 // Writes a run of `result`: that of `grad` divided by `divisor`, or zeros if that is 0.
 template <class A>
-TE_HOST_DEVICE void write_share(const View& grad, const RowPart& from, Count divisor,
-                                const View& result, const RowPart& to, bool streams) {
-  static constexpr AnyBuffer kZeros{};
-  if (divisor == 1) return copy_run(grad, from, result, to, streams);
+TE_HOST_DEVICE void write_share(const View& grad, const RowChunk& from, Count divisor,
+                                const View& result, const RowChunk& to) {
+  if (divisor == 1) return copy_run(grad, from, result, to);
   if (divisor == 0) {
-    return store_bytes(kZeros.data(), to.inners * element_bytes(result), address(result, to),
-                       streams);
+    std::memset(address(result, to), 0, to.inners * element_bytes(result));
+    return;
   }
   Buffer<A> grad_buffer, buffer;
-  A* __restrict shares = destination(result, to, buffer, streams);
+  A* __restrict shares = destination(result, to, buffer);
   const A* values = read(grad, from, grad_buffer);
   for (int64_t k = 0; k < to.inners; ++k) shares[k] = mean(values[k], divisor);
-  write(result, to, shares, streams);
+  write(result, to, shares);
 }
 
 template <class A>
@@ -153,15 +144,13 @@ void backward_rows(const Backward& args) {
   const Count* counts = rows.counts;
   const int64_t* all_targets = rows.targets;
   if (gradients.input.data != nullptr) {
-    const bool streams = outgrows_cache(gradients.input, all_slots(problem));
-    for_all_rows(problem, problem.slots, [=](int64_t row, const RowPart& run) {
+    for_all_rows(problem, problem.slots, [=](int64_t row, const RowChunk& run) {
       const Count divisor = problem.include_self ? counts[row] : counts[row] == 0;
-      write_share<A>(gradients.output, run, divisor, gradients.input, run, streams);
+      write_share<A>(gradients.output, run, divisor, gradients.input, run);
     });
   }
   if (gradients.src.data == nullptr) return;
-  const bool streams = outgrows_cache(gradients.src, all_items(problem));
-  for_all_rows(problem, problem.positions, [=](int64_t source, const RowPart& run) {
+  for_all_rows(problem, problem.positions, [=](int64_t source, const RowChunk& run) {
     const int64_t* targets = all_targets + source;
     const auto divisor = [&](int64_t ahead) -> Count {
       if (problem.mode == Mode::Sum) return 1;
@@ -172,7 +161,7 @@ void backward_rows(const Backward& args) {
       return at_middle(run, targets[ahead] - run.outer * problem.slots);
     };
     if (divisor(kRowsAhead) != 0) prefetch_run(gradients.output, slots(kRowsAhead));
-    write_share<A>(gradients.output, slots(0), divisor(0), gradients.src, run, streams);
+    write_share<A>(gradients.output, slots(0), divisor(0), gradients.src, run);
   });
 }
 

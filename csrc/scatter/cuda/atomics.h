@@ -2,19 +2,12 @@
 // when most of them name the same slot.
 #pragma once
 
-#include <cstring>
+#include <bit>
 
 #include "scatter/cuda/groups.h"
 
 namespace torch_ext::scattering {
 namespace {
-
-template <class To, class From>
-__device__ __forceinline__ To same_bits(From from) {
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
-}
 
 // The integers of S's size that CUDA's atomics take.
 template <class S>
@@ -26,12 +19,12 @@ using Unsigned = std::make_unsigned_t<Signed<S>>;
 template <class S>
 __device__ __forceinline__ S comparable(Mode mode, S value) {
   if (!is_extreme(mode) || !is_nan(value)) return value;
-  return same_bits<S>(~Unsigned<S>{0} >> (mode == Mode::Max ? 1 : 0));
+  return std::bit_cast<S>(~Unsigned<S>{0} >> (mode == Mode::Max ? 1 : 0));
 }
 
 template <class S>
 __device__ __forceinline__ void atomic_extreme(Mode mode, S* at, S value) {
-  const auto bits = same_bits<Signed<S>>(comparable(mode, value));
+  const auto bits = std::bit_cast<Signed<S>>(comparable(mode, value));
   const auto apply = [&](bool larger, auto operand) {
     auto* target = reinterpret_cast<decltype(operand)*>(at);
     larger ? atomicMax(target, operand) : atomicMin(target, operand);
@@ -51,12 +44,12 @@ __device__ __forceinline__ void atomic_merge(Mode mode, S* at, S value) {
   if (is_extreme(mode)) {
     atomic_extreme(mode, at, value);
   } else if (!std::is_same_v<S, Count> && mode == Mode::Prod) {
-    Unsigned<S> seen = same_bits<Unsigned<S>>(S{1});
+    Unsigned<S> seen = std::bit_cast<Unsigned<S>>(S{1});
     Unsigned<S> expected = 0;
     do {
       expected = seen;
-      const S product = merge(Mode::Prod, same_bits<S>(expected), value);
-      seen = atomicCAS(bits, expected, same_bits<Unsigned<S>>(product));
+      const S product = merge(Mode::Prod, std::bit_cast<S>(expected), value);
+      seen = atomicCAS(bits, expected, std::bit_cast<Unsigned<S>>(product));
     } while (seen != expected);
   } else if constexpr (std::is_integral_v<S>) {
     atomicAdd(bits, static_cast<Unsigned<S>>(value));
@@ -77,12 +70,11 @@ struct Updates {
   // Where many lanes name the first lane's slot, leaves one update for all. The whole warp calls
   // it.
   __device__ __forceinline__ void join_in_warp(Mode mode) {
-    constexpr int kMany = 6;
     const int64_t leader = __shfl_sync(kAllLanes, offsets[0], 0);
     unsigned joining = 0;
     TE_FOR_GROUP(k) joining |= offsets[k] == leader ? members & 1U << k : 0;
     const unsigned lanes = __ballot_sync(kAllLanes, joining != 0);
-    if (__popc(lanes) < kMany) return;
+    if (__popc(lanes) < kFewestLanesToJoin) return;
 
     S value = identity<S>(mode);
     TE_FOR_GROUP(k) {

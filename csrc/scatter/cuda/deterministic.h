@@ -14,20 +14,20 @@ constexpr int kLevels = 32 / kSpanBits + 1;
 
 // One column of items, sorted by slot. Level 0 is the items themselves.
 template <class A>
-struct SortedLine {
+struct SortedColumn {
   const Job& job;
   const A* spans;  // the levels from 1 on, each [outer, span, inner]
   int64_t outer, inner;
   const int64_t* slots;
   const int64_t* positions;
 
-  __device__ __forceinline__ SortedLine(const Job& job, SortedIndex sorted, const A* spans,
-                                        int64_t outer, int64_t inner)
+  __device__ __forceinline__ SortedColumn(const Job& job, SortedIndex sorted, const A* spans,
+                                          int64_t outer, int64_t inner)
       : job(job), spans(spans), outer(outer), inner(inner) {
     const Problem& problem = job.problem;
-    const int64_t line = problem.moves_rows() ? outer : outer * problem.inners + inner;
-    slots = sorted.slots + line * problem.positions;
-    positions = sorted.positions + line * problem.positions;
+    const int64_t column = problem.moves_rows() ? outer : outer * problem.inners + inner;
+    slots = sorted.slots + column * problem.positions;
+    positions = sorted.positions + column * problem.positions;
   }
 
   TE_HOST_DEVICE static int64_t level_start(const Problem& problem, int level) {
@@ -42,8 +42,8 @@ struct SortedLine {
       const int64_t row = outer * (problem.positions >> level * kSpanBits) + span;
       return spans[level_start(problem, level) + row * problem.inners + inner];
     }
-    return ValueFold<A>::read(job, problem.src,
-                              Group<false>{outer, inner, {positions[span]}, false, 1})[0];
+    return ValueReducer<A>::read(job, problem.src,
+                                 Group<false>{outer, inner, {positions[span]}, false, 1})[0];
   }
 
   __device__ __forceinline__ int64_t first_from(int64_t slot) const {
@@ -74,16 +74,17 @@ template <class A>
 __global__ void merge_spans(const __grid_constant__ Job job, SortedIndex sorted, A* spans,
                             int level) {
   const int shift = level * kSpanBits;
-  const Mode mode = ValueFold<A>::mode(job);
+  const Mode mode = ValueReducer<A>::mode(job);
   for_each_element(job.problem, job.problem.positions >> shift,
                    [&](int64_t number, int64_t outer, int64_t span, int64_t inner) {
-                     const SortedLine<A> line(job, sorted, spans, outer, inner);
-                     if (line.slots[span << shift] != line.slots[((span + 1) << shift) - 1]) return;
+                     const SortedColumn<A> column(job, sorted, spans, outer, inner);
+                     if (column.slots[span << shift] != column.slots[((span + 1) << shift) - 1])
+                       return;
                      A value = identity<A>(mode);
                      for (int k = 0; k < kSpan; ++k) {
-                       value = merge(mode, value, line.value(level - 1, span * kSpan + k));
+                       value = merge(mode, value, column.value(level - 1, span * kSpan + k));
                      }
-                     spans[SortedLine<A>::level_start(job.problem, level) + number] = value;
+                     spans[SortedColumn<A>::level_start(job.problem, level) + number] = value;
                    });
 }
 
@@ -91,23 +92,23 @@ template <class A>
 __global__ void merge_runs(const __grid_constant__ Job job, SortedIndex sorted, const A* spans,
                            A* values) {
   const Problem& problem = job.problem;
-  const Mode mode = ValueFold<A>::mode(job);
+  const Mode mode = ValueReducer<A>::mode(job);
   for_each_element(
       problem, problem.slots, [&](int64_t number, int64_t outer, int64_t slot, int64_t inner) {
-        const SortedLine<A> line(job, sorted, spans, outer, inner);
-        CUDA_KERNEL_ASSERT(line.slots[0] >= 0 &&
-                           line.slots[problem.positions - 1] < problem.slots &&
+        const SortedColumn<A> column(job, sorted, spans, outer, inner);
+        CUDA_KERNEL_ASSERT(column.slots[0] >= 0 &&
+                           column.slots[problem.positions - 1] < problem.slots &&
                            "scatter: an index is out of range for input along dim");
-        int64_t at = line.first_from(slot);
+        int64_t at = column.first_from(slot);
         A value = values[number];
-        while (at < problem.positions && line.slots[at] == slot) {
+        while (at < problem.positions && column.slots[at] == slot) {
           int level = 0;
           for (int64_t span = kSpan; (at & (span - 1)) == 0 && at + span <= problem.positions &&
-                                     line.slots[at + span - 1] == slot;
+                                     column.slots[at + span - 1] == slot;
                span <<= kSpanBits) {
             ++level;
           }
-          value = merge(mode, value, line.value(level, at >> level * kSpanBits));
+          value = merge(mode, value, column.value(level, at >> level * kSpanBits));
           at += int64_t{1} << level * kSpanBits;
         }
         values[number] = value;
@@ -115,14 +116,13 @@ __global__ void merge_runs(const __grid_constant__ Job job, SortedIndex sorted, 
 }
 
 template <class A>
-void fold_in_order(const Job& job, SortedIndex sorted, A* values, Allocate allocate,
-                   const CudaContext& context) {
-  constexpr int kThreads = 256;
+void reduce_in_order(const Job& job, SortedIndex sorted, A* values, Allocate allocate,
+                     const CudaContext& context) {
   const Problem& problem = job.problem;
   const auto grid = [&](int64_t middles) {
     return grid_size(problem.outers * middles * problem.inners, kThreads, context);
   };
-  Scratch<A> spans(allocate, SortedLine<A>::level_start(problem, kLevels));
+  Scratch<A> spans(allocate, SortedColumn<A>::level_start(problem, kLevels));
   for (int level = 1; level < kLevels; ++level) {
     start_kernel(merge_spans<A>, grid(problem.positions >> level * kSpanBits), kThreads, context,
                  job, sorted, spans.get(), level);

@@ -4,6 +4,7 @@
 
 #include "core/cuda_helpers.h"
 #include "core/divider.h"
+#include "scatter/cuda/tuning.h"
 #include "scatter/math.h"
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): k is a name being declared
@@ -23,11 +24,11 @@ struct Four {
   __device__ __forceinline__ T operator[](int k) const { return values[k]; }
 };
 
-// With kPacked, the host has made sure that whole rows move, and that in every tensor each group is
-// whole, consecutive and aligned. That leaves a fraction of the instructions.
-template <bool kIsPacked>
+// With kVectorized, the host has made sure that whole rows move, and that in every tensor each
+// group is whole, consecutive and aligned. That leaves a fraction of the instructions.
+template <bool kIsVectorized>
 struct Group {
-  static constexpr bool kPacked = kIsPacked;
+  static constexpr bool kVectorized = kIsVectorized;
 
   int64_t outer, inner;
   Four<int64_t> middles;
@@ -48,43 +49,43 @@ struct Group {
     const int64_t start = view.offset(outer, 0, inner);
     Four<int64_t> result;
     TE_FOR_GROUP(k) {
-      result[k] = kPacked ? start + middles[0] * view.middle_stride + k
-                          : start + middles[k] * view.middle_stride + k * step;
+      result[k] = kVectorized ? start + middles[0] * view.middle_stride + k
+                              : start + middles[k] * view.middle_stride + k * step;
     }
     return result;
   }
 };
 
-// Numbers the groups of [outers, middles, inners]. Inners are cut into slabs, and a slab is
-// finished before the next begins.
-class Walk {
+// Numbers the groups of [outers, middles, inners], by tiles that are `tile_width` inners wide.
+class GroupGrid {
  public:
-  Walk(int64_t outers, int64_t middles, int64_t inners, int64_t slab)
+  GroupGrid(int64_t outers, int64_t middles, int64_t inners, int64_t tile_width)
       : middles_(middles),
         inners_(inners),
-        columns_(ceil_div(std::min(slab, inners), kGroup)),
+        columns_(ceil_div(std::min(tile_width, inners), kGroup)),
         rows_(inners > 1 ? middles : ceil_div(middles, kGroup)),
-        slabs_(ceil_div(inners, columns_.divisor() * kGroup)),
-        per_outer_(columns_.divisor() * rows_.divisor() * slabs_.divisor()),
+        tiles_(ceil_div(inners, columns_.divisor() * kGroup)),
+        per_outer_(columns_.divisor() * rows_.divisor() * tiles_.divisor()),
         count_(outers * per_outer_) {}
 
   TE_HOST_DEVICE int64_t count() const { return count_; }
   TE_HOST_DEVICE int64_t per_outer() const { return per_outer_; }
 
   // A number from `end` on gives an empty group.
-  template <bool kPacked>
-  __device__ __forceinline__ Group<kPacked> group(int64_t number, int64_t end) const {
-    Group<kPacked> group;
+  template <bool kVectorized>
+  __device__ __forceinline__ Group<kVectorized> group(int64_t number, int64_t end) const {
+    Group<kVectorized> group;
     int64_t left = 0;
-    group.along_inner = kPacked || inners_ > 1;
+    group.along_inner = kVectorized || inners_ > 1;
     if (group.along_inner) {
       const auto column = columns_.divide(number);
       const auto row = rows_.divide(column.quotient);
-      const auto slab = kPacked ? Divider::Result{row.quotient, 0} : slabs_.divide(row.quotient);
-      group.outer = slab.quotient;
-      group.inner = (slab.remainder * columns_.divisor() + column.remainder) * kGroup;
+      const auto tile =
+          kVectorized ? Divider::Result{row.quotient, 0} : tiles_.divide(row.quotient);
+      group.outer = tile.quotient;
+      group.inner = (tile.remainder * columns_.divisor() + column.remainder) * kGroup;
       TE_FOR_GROUP(k) group.middles[k] = row.remainder;
-      left = kPacked ? kGroup : inners_ - group.inner;
+      left = kVectorized ? kGroup : inners_ - group.inner;
     } else {
       const auto row = rows_.divide(number);
       group.outer = row.quotient;
@@ -100,7 +101,7 @@ class Walk {
 
  private:
   int64_t middles_, inners_;
-  Divider columns_, rows_, slabs_;
+  Divider columns_, rows_, tiles_;
   int64_t per_outer_, count_;
 };
 
@@ -120,14 +121,14 @@ __device__ __forceinline__ bool is_aligned(const T* at) {
   return reinterpret_cast<uintptr_t>(at) % alignof(Aligned<T>) == 0;
 }
 
-// Elements that are no members read as zero, unless a packed group has other members.
-template <class A, bool kPacked = false, class T>
+// Elements that are no members read as zero, unless a vectorized group has other members.
+template <class A, bool kVectorized = false, class T>
 __device__ __forceinline__ Four<A> load_at(const T* data, const Four<int64_t>& offsets,
                                            unsigned members) {
   Aligned<T> stored{};
-  if (kPacked ? members != 0 : is_run(offsets, members) && is_aligned(data + offsets[0])) {
+  if (kVectorized ? members != 0 : is_run(offsets, members) && is_aligned(data + offsets[0])) {
     stored = *reinterpret_cast<const Aligned<T>*>(data + offsets[0]);
-  } else if (!kPacked) {
+  } else if (!kVectorized) {
     TE_FOR_GROUP(k) {
       if ((members >> k & 1) != 0) stored.values[k] = data[offsets[k]];
     }
@@ -137,19 +138,19 @@ __device__ __forceinline__ Four<A> load_at(const T* data, const Four<int64_t>& o
   return values;
 }
 
-template <class A, bool kPacked>
-__device__ __forceinline__ Four<A> load(const View& view, const Group<kPacked>& group) {
+template <class A, bool kVectorized>
+__device__ __forceinline__ Four<A> load(const View& view, const Group<kVectorized>& group) {
   const Four<int64_t> offsets = group.offsets(view);
   Four<A> values;
   dispatch_stored<A>(view.dtype, [&](auto zero) {
-    values =
-        load_at<A, kPacked>(static_cast<const decltype(zero)*>(view.data), offsets, group.members);
+    values = load_at<A, kVectorized>(static_cast<const decltype(zero)*>(view.data), offsets,
+                                     group.members);
   });
   return values;
 }
 
-template <class A, bool kPacked>
-__device__ __forceinline__ void store(const View& view, const Group<kPacked>& group,
+template <class A, bool kVectorized>
+__device__ __forceinline__ void store(const View& view, const Group<kVectorized>& group,
                                       const Four<A>& values) {
   const Four<int64_t> offsets = group.offsets(view);
   dispatch_stored<A>(view.dtype, [&](auto zero) {
@@ -157,10 +158,10 @@ __device__ __forceinline__ void store(const View& view, const Group<kPacked>& gr
     T* data = static_cast<T*>(view.data);
     Aligned<T> stored;
     TE_FOR_GROUP(k) stored.values[k] = static_cast<T>(values[k]);
-    if (kPacked ? group.members != 0
-                : is_run(offsets, group.members) && is_aligned(data + offsets[0])) {
+    if (kVectorized ? group.members != 0
+                    : is_run(offsets, group.members) && is_aligned(data + offsets[0])) {
       *reinterpret_cast<Aligned<T>*>(data + offsets[0]) = stored;
-    } else if (!kPacked) {
+    } else if (!kVectorized) {
       TE_FOR_GROUP(k) {
         if (group.has(k)) data[offsets[k]] = stored.values[k];
       }
@@ -173,7 +174,7 @@ template <class G>
 __device__ __forceinline__ G slots_of(const Problem& problem, const G& items) {
   const View& view = problem.index;
   const Four<int64_t> offsets = items.offsets(view);
-  const bool same = G::kPacked || (items.along_inner && view.inner_stride == 0);
+  const bool same = G::kVectorized || (items.along_inner && view.inner_stride == 0);
   const unsigned members = same ? items.members & 1 : items.members;
   Four<int64_t> index;
   if (view.dtype == ScalarType::Long) {

@@ -6,67 +6,61 @@ namespace torch_ext {
 namespace scattering {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kSharedBytes = 48 * 1024;
-
-// Of a fold, on one multiprocessor.
-constexpr int resident_blocks(bool packed) {
-  return packed ? 6 : 4;
-}
-
 template <class S>
-TE_HOST_DEVICE Tally<S> tally_over(const Problem& problem, S* data, int64_t first_outer = 0) {
+TE_HOST_DEVICE SlotArray<S> slot_array(const Problem& problem, S* data, int64_t first_outer = 0) {
   return {data, problem.slots * problem.inners, problem.inners, 1, first_outer};
 }
 
 // Threads stay together to the end, because some steps exchange values within a warp.
-template <bool kPacked, class Body>
-__device__ __forceinline__ void for_groups(const Walk& walk, int64_t begin, int64_t end,
+template <bool kVectorized, class Body>
+__device__ __forceinline__ void for_groups(const GroupGrid& groups, int64_t begin, int64_t end,
                                            int64_t step, const Body& body) {
   for (int64_t first = begin; first < end; first += step) {
-    body(walk.group<kPacked>(first + threadIdx.x, end));
+    body(groups.group<kVectorized>(first + threadIdx.x, end));
   }
 }
 
-template <bool kPacked, class Body>
-__device__ __forceinline__ void for_all_groups(const Walk& walk, const Body& body) {
-  for_groups<kPacked>(walk, int64_t{blockIdx.x} * kThreads, walk.count(),
-                      int64_t{gridDim.x} * kThreads, body);
+template <bool kVectorized, class Body>
+__device__ __forceinline__ void for_all_groups(const GroupGrid& groups, const Body& body) {
+  for_groups<kVectorized>(groups, int64_t{blockIdx.x} * kThreads, groups.count(),
+                          int64_t{gridDim.x} * kThreads, body);
 }
 
-template <class Fold, bool kPacked>
+template <class Reducer, bool kVectorized>
 __global__ void __launch_bounds__(kThreads)
-    start_slots(const __grid_constant__ Job job, const Tally<typename Fold::Slot> tally,
-                const Walk walk) {
-  for_all_groups<kPacked>(
-      walk, [&](const Group<kPacked>& slots) { tally.store(slots, Fold::start(job, slots)); });
-}
-
-template <class Fold, bool kPacked>
-__global__ void __launch_bounds__(kThreads, resident_blocks(kPacked))
-    fold_items(const __grid_constant__ Job job, const Tally<typename Fold::Slot> tally,
-               const Walk walk) {
-  __shared__ SlotCache<typename Fold::Slot> cache;
-  const Mode mode = Fold::mode(job);
-  cache.clear(mode);
-  for_all_groups<kPacked>(walk, [&](const Group<kPacked>& items) {
-    auto updates = Fold::terms(job, tally, items);
-    if (!items.along_inner) updates.join_in_warp(mode);
-    cache.update(mode, updates, tally.data);
+    start_slots(const __grid_constant__ Job job, const SlotArray<typename Reducer::Slot> array,
+                const GroupGrid groups) {
+  for_all_groups<kVectorized>(groups, [&](const Group<kVectorized>& slots) {
+    array.store(slots, Reducer::start(job, slots));
   });
-  cache.flush(mode, tally.data);
 }
 
-template <class Step, bool kPacked, class A>
+template <class Reducer, bool kVectorized>
+__global__ void __launch_bounds__(kThreads, resident_blocks(kVectorized))
+    reduce_items(const __grid_constant__ Job job, const SlotArray<typename Reducer::Slot> array,
+                 const GroupGrid groups) {
+  __shared__ SlotCache<typename Reducer::Slot> cache;
+  const Mode mode = Reducer::mode(job);
+  cache.clear(mode);
+  for_all_groups<kVectorized>(groups, [&](const Group<kVectorized>& items) {
+    auto updates = Reducer::terms(job, array, items);
+    if (!items.along_inner) updates.join_in_warp(mode);
+    cache.update(mode, updates, array.data);
+  });
+  cache.flush(mode, array.data);
+}
+
+template <class Step, bool kVectorized, class A>
 __global__ void __launch_bounds__(kThreads)
-    write_result(const __grid_constant__ Job job, const State<A> state, const Walk walk) {
-  for_all_groups<kPacked>(walk, [&](const Group<kPacked>& group) { Step::run(job, state, group); });
+    write_result(const __grid_constant__ Job job, const State<A> state, const GroupGrid groups) {
+  for_all_groups<kVectorized>(
+      groups, [&](const Group<kVectorized>& group) { Step::run(job, state, group); });
 }
 
 template <class A, bool kBackward>
 __global__ void __launch_bounds__(kThreads, kBackward ? 3 : 4)
-    run_in_shared_memory(const __grid_constant__ Job job, const Walk slots, const Walk items,
-                         int64_t outers_per_block) {
+    run_in_shared_memory(const __grid_constant__ Job job, const GroupGrid slots,
+                         const GroupGrid items, int64_t outers_per_block) {
   __shared__ __align__(16) char memory[kSharedBytes];
   const Problem& problem = job.problem;
   const int64_t first = blockIdx.x * outers_per_block;
@@ -74,28 +68,29 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 3 : 4)
       first + outers_per_block < problem.outers ? first + outers_per_block : problem.outers;
   const int64_t values = job.has_values ? outers_per_block * problem.slots * problem.inners : 0;
   const State<A> state{
-      tally_over(problem, reinterpret_cast<A*>(memory), first),
-      tally_over(problem, reinterpret_cast<Count*>(memory + values * sizeof(A)), first)};
+      slot_array(problem, reinterpret_cast<A*>(memory), first),
+      slot_array(problem, reinterpret_cast<Count*>(memory + values * sizeof(A)), first)};
 
-  const auto for_own = [&](const Walk& walk, const auto& body) {
-    for_groups<false>(walk, first * walk.per_outer(), end * walk.per_outer(), kThreads, body);
+  const auto for_own = [&](const GroupGrid& groups, const auto& body) {
+    for_groups<false>(groups, first * groups.per_outer(), end * groups.per_outer(), kThreads, body);
   };
-  const auto fold = [&](auto how, const auto& tally) {
-    using Fold = decltype(how);
-    for_own(slots, [&](const Group<false>& group) { tally.store(group, Fold::start(job, group)); });
+  const auto reduce = [&](auto how, const auto& array) {
+    using Reducer = decltype(how);
+    for_own(slots,
+            [&](const Group<false>& group) { array.store(group, Reducer::start(job, group)); });
     __syncthreads();
     for_own(items, [&](const Group<false>& group) {
-      auto updates = Fold::terms(job, tally, group);
-      if (!group.along_inner) updates.join_in_warp(Fold::mode(job));
-      updates.apply(Fold::mode(job), tally.data);
+      auto updates = Reducer::terms(job, array, group);
+      if (!group.along_inner) updates.join_in_warp(Reducer::mode(job));
+      updates.apply(Reducer::mode(job), array.data);
     });
   };
-  if (job.has_values) fold(ValueFold<A>{}, state.values);
-  if (job.has_counts) fold(CountFold<A>{}, state.counts);
+  if (job.has_values) reduce(ValueReducer<A>{}, state.values);
+  if (job.has_counts) reduce(CountReducer<A>{}, state.counts);
   __syncthreads();
 
-  const auto write = [&](auto step, const Walk& walk) {
-    for_own(walk, [&](const Group<false>& group) { decltype(step)::run(job, state, group); });
+  const auto write = [&](auto step, const GroupGrid& groups) {
+    for_own(groups, [&](const Group<false>& group) { decltype(step)::run(job, state, group); });
   };
   if constexpr (kBackward) {
     if (job.gradients.input.data != nullptr) write(WriteInputGradient<A>{}, slots);
@@ -108,7 +103,6 @@ __global__ void __launch_bounds__(kThreads, kBackward ? 3 : 4)
 // How many outers a block can take in shared memory, or 0 where that would leave the GPU idle.
 template <class A>
 int64_t outers_per_block(const Job& job, const CudaContext& context) {
-  constexpr int64_t kBlockWork = 4096;  // elements
   const Problem& problem = job.problem;
   const int64_t bytes = (job.has_values ? sizeof(A) : 0) + (job.has_counts ? sizeof(Count) : 0);
   const int64_t work = std::max(problem.slots, problem.positions) * problem.inners;
@@ -118,51 +112,50 @@ int64_t outers_per_block(const Job& job, const CudaContext& context) {
                    ceil_div(kBlockWork, work), ceil_div(problem.outers, context.multiprocessors)});
 }
 
-Walk slot_walk(const Problem& problem) {
+GroupGrid slot_groups(const Problem& problem) {
   return {problem.outers, problem.slots, problem.inners, problem.inners};
 }
 
-// Items go in slabs whose slots stay in the L2 cache.
-Walk item_walk(const Problem& problem) {
-  constexpr int64_t kCachedSlots = 1 << 20;
-  const int64_t slab =
+// Items go by tiles of columns, whose slots stay in the L2 cache.
+GroupGrid item_groups(const Problem& problem) {
+  const int64_t tile_width =
       problem.moves_rows()
           ? problem.inners
-          : std::max<int64_t>(std::bit_floor<uint64_t>(kCachedSlots / problem.slots), 32);
-  return {problem.outers, problem.positions, problem.inners, slab};
+          : std::max<int64_t>(std::bit_floor<uint64_t>(kSlotsPerTile / problem.slots), 32);
+  return {problem.outers, problem.positions, problem.inners, tile_width};
 }
 
 // Atomics that miss the L2 cache cost more than reading the items a few times, for a range of slots
-// each. This serves where slabs cannot.
-int64_t fold_passes(const Problem& problem, int64_t slot_bytes) {
-  constexpr int64_t kCachedBytes = 16 << 20;
-  const int64_t passes = ceil_div(problem.slots * slot_bytes, kCachedBytes);
+// each. This serves a single column, which cannot be tiled.
+int64_t reduction_passes(const Problem& problem, int64_t slot_bytes) {
+  const int64_t passes = ceil_div(problem.slots * slot_bytes, kBytesPerPass);
   const bool pays = problem.inners == 1 && problem.positions > 2 * problem.slots;
-  return pays && passes <= 6 ? passes : 1;
+  return pays && passes <= kMostPasses ? passes : 1;
 }
 
-bool is_packed(const Job& job) {
+bool is_vectorizable(const Job& job) {
   const Problem& problem = job.problem;
-  const auto packs = [](const View& view) {
+  const auto allows = [](const View& view) {
     if (view.data == nullptr) return true;
     const int64_t bytes = view.dtype == ScalarType::Float ? 4 : 2;
     const int64_t strides = view.middle_stride | view.outer_stride;
     return view.inner_stride == 1 && strides % kGroup == 0 &&
            reinterpret_cast<uintptr_t>(view.data) % (kGroup * bytes) == 0;
   };
-  return problem.moves_rows() && problem.inners % kGroup == 0 && packs(problem.input) &&
-         packs(problem.src) && packs(problem.output) && packs(job.gradients.output);
+  return problem.moves_rows() && problem.inners % kGroup == 0 && allows(problem.input) &&
+         allows(problem.src) && allows(problem.output) && allows(job.gradients.output);
 }
 
-// Calls body(whether the job's groups are packed). Only the common dtypes get such kernels.
+// Calls body(whether the job's groups are vectorized). Only the common dtypes get such kernels.
 template <class A, class Body>
-void dispatch_packed(const Job& job, const Body& body) {
+void dispatch_vectorized(const Job& job, const Body& body) {
   if constexpr (std::is_same_v<A, float>) {
-    if (is_packed(job)) return body(std::true_type{});
+    if (is_vectorizable(job)) return body(std::true_type{});
   }
   body(std::false_type{});
 }
 
+// The steps as kernels over global memory. The constructor runs the reductions.
 template <class A>
 class GlobalSteps {
  public:
@@ -174,32 +167,34 @@ class GlobalSteps {
         counts_(allocate, slots(counting_)) {
     if (job.has_values) {
       state_.values =
-          tally_over(job.problem,
-                     folds_in_output() ? static_cast<A*>(job.problem.output.data) : values_.get());
-      start<ValueFold<A>>(job, state_.values);
+          slot_array(job.problem, reduces_in_output() ? static_cast<A*>(job.problem.output.data)
+                                                      : values_.get());
+      start<ValueReducer<A>>(job, state_.values);
       if (sorted.slots == nullptr) {
-        fold<ValueFold<A>>(job, state_.values);
+        reduce<ValueReducer<A>>(job, state_.values);
       } else if constexpr (std::is_floating_point_v<A>) {
-        fold_in_order(job, sorted, state_.values.data, allocate, context);
+        reduce_in_order(job, sorted, state_.values.data, allocate, context);
       }
     }
     if (job.has_counts) {
       // Only a floating-point backward reads values here, so integers need no kernels of their own.
-      using Counting = CountFold<std::conditional_t<std::is_integral_v<A>, float, A>>;
-      state_.counts = tally_over(counting_.problem, counts_.get());
+      using Counting = CountReducer<std::conditional_t<std::is_integral_v<A>, float, A>>;
+      state_.counts = slot_array(counting_.problem, counts_.get());
       start<Counting>(counting_, state_.counts);
-      fold<Counting>(counting_, state_.counts);
+      reduce<Counting>(counting_, state_.counts);
       if (counting_.problem.inners < job.problem.inners) state_.counts.inner_stride = 0;
     }
   }
 
-  bool folds_in_output() const { return !job_.backward && job_.problem.output.dtype == kDtype<A>; }
+  bool reduces_in_output() const {
+    return !job_.backward && job_.problem.output.dtype == kDtype<A>;
+  }
 
   template <class Step>
-  void write(const Walk& walk) const {
-    dispatch_packed<A>(job_, [&](auto packed) {
-      start_kernel(write_result<Step, packed.value, A>, grid(walk), kThreads, context_, job_,
-                   state_, walk);
+  void write(const GroupGrid& groups) const {
+    dispatch_vectorized<A>(job_, [&](auto vectorized) {
+      start_kernel(write_result<Step, vectorized.value, A>, grid(groups), kThreads, context_, job_,
+                   state_, groups);
     });
   }
 
@@ -210,33 +205,35 @@ class GlobalSteps {
 
   // Where the elements of a row all count alike, one column stands for them.
   static Job for_counts(Job job) {
-    if (job.problem.moves_rows() && !CountFold<A>::by_value(job)) job.problem.inners = 1;
+    if (job.problem.moves_rows() && !CountReducer<A>::by_value(job)) job.problem.inners = 1;
     return job;
   }
 
-  unsigned grid(const Walk& walk) const { return grid_size(walk.count(), kThreads, context_); }
+  unsigned grid(const GroupGrid& groups) const {
+    return grid_size(groups.count(), kThreads, context_);
+  }
 
-  template <class Fold>
-  void start(const Job& job, const Tally<typename Fold::Slot>& tally) const {
-    const Walk walk = slot_walk(job.problem);
-    dispatch_packed<A>(job, [&](auto packed) {
-      start_kernel(start_slots<Fold, packed.value>, grid(walk), kThreads, context_, job, tally,
-                   walk);
+  template <class Reducer>
+  void start(const Job& job, const SlotArray<typename Reducer::Slot>& array) const {
+    const GroupGrid groups = slot_groups(job.problem);
+    dispatch_vectorized<A>(job, [&](auto vectorized) {
+      start_kernel(start_slots<Reducer, vectorized.value>, grid(groups), kThreads, context_, job,
+                   array, groups);
     });
   }
 
-  // Blocks stay resident, so that each cache is flushed once.
-  template <class Fold>
-  void fold(Job job, const Tally<typename Fold::Slot>& tally) const {
-    const Walk walk = item_walk(job.problem);
+  // Blocks stay resident, so that each SlotCache is flushed once.
+  template <class Reducer>
+  void reduce(Job job, const SlotArray<typename Reducer::Slot>& array) const {
+    const GroupGrid groups = item_groups(job.problem);
     const int64_t range =
-        ceil_div(job.problem.slots, fold_passes(job.problem, sizeof(*tally.data)));
+        ceil_div(job.problem.slots, reduction_passes(job.problem, sizeof(*array.data)));
     for (job.first_slot = 0; job.first_slot < job.problem.slots; job.first_slot += range) {
       job.end_slot = job.first_slot + range;
-      dispatch_packed<A>(job, [&](auto packed) {
-        const unsigned blocks = resident_blocks(packed) * context_.multiprocessors;
-        start_kernel(fold_items<Fold, packed.value>, std::min(grid(walk), blocks), kThreads,
-                     context_, job, tally, walk);
+      dispatch_vectorized<A>(job, [&](auto vectorized) {
+        const unsigned blocks = resident_blocks(vectorized) * context_.multiprocessors;
+        start_kernel(reduce_items<Reducer, vectorized.value>, std::min(grid(groups), blocks),
+                     kThreads, context_, job, array, groups);
       });
     }
   }
@@ -251,8 +248,8 @@ class GlobalSteps {
 template <class A, bool kBackward>
 void run(const Job& job, SortedIndex sorted, Allocate allocate, const CudaContext& context) {
   const Problem& problem = job.problem;
-  const Walk slots = slot_walk(problem);
-  const Walk items = item_walk(problem);
+  const GroupGrid slots = slot_groups(problem);
+  const GroupGrid items = item_groups(problem);
   if (const int64_t outers = outers_per_block<A>(job, context); outers > 0 && !sorted.slots) {
     return start_kernel(run_in_shared_memory<A, kBackward>, ceil_div(problem.outers, outers),
                         kThreads, context, job, slots, items, outers);
@@ -262,7 +259,7 @@ void run(const Job& job, SortedIndex sorted, Allocate allocate, const CudaContex
   if constexpr (kBackward) {
     if (job.gradients.input.data != nullptr) steps.template write<WriteInputGradient<A>>(slots);
     if (job.gradients.src.data != nullptr) steps.template write<WriteSrcGradient<A>>(items);
-  } else if (job.has_counts || !steps.folds_in_output()) {
+  } else if (job.has_counts || !steps.reduces_in_output()) {
     steps.template write<WriteOutput<A>>(slots);
   }
 }

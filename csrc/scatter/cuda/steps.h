@@ -7,9 +7,10 @@
 namespace torch_ext::scattering {
 namespace {
 
-// Contiguous over the slots, from `first_outer` on. Counts of whole rows have inner stride 0.
+// A value or a count for each slot, contiguous from `first_outer` on. Counts of whole rows have
+// inner stride 0.
 template <class S>
-struct Tally {
+struct SlotArray {
   S* data;
   int64_t outer_stride, middle_stride, inner_stride;
   int64_t first_outer;
@@ -22,7 +23,7 @@ struct Tally {
 
   template <class G>
   __device__ __forceinline__ Four<S> load(const G& slots) const {
-    if (inner_stride != 0) return load_at<S, G::kPacked>(data, offsets(slots), slots.members);
+    if (inner_stride != 0) return load_at<S, G::kVectorized>(data, offsets(slots), slots.members);
     const S value = slots.has(0) ? data[offsets(slots)[0]] : 0;
     return {value, value, value, value};
   }
@@ -38,13 +39,13 @@ struct Job {
   Problem problem;
   Gradients gradients;
   bool backward, has_values, has_counts;
-  int64_t first_slot = 0, end_slot = problem.slots;  // along dim: those that a fold updates
+  int64_t first_slot = 0, end_slot = problem.slots;  // along dim: those that this pass updates
 
-  // The slots of a group of items, as far as this fold updates them.
+  // The slots of a group of items, as far as this pass updates them.
   template <class G>
-  __device__ __forceinline__ G folded_slots(const G& items) const {
+  __device__ __forceinline__ G slots_in_pass(const G& items) const {
     const G slots = slots_of(problem, items);
-    if (G::kPacked) return slots;
+    if (G::kVectorized) return slots;
     return slots.where(
         [&](int k) { return slots.middles[k] >= first_slot && slots.middles[k] < end_slot; });
   }
@@ -52,13 +53,13 @@ struct Job {
 
 template <class A>
 struct State {
-  Tally<A> values;
-  Tally<Count> counts;
+  SlotArray<A> values;
+  SlotArray<Count> counts;
 };
 
 // A sum or product, or forward's max or min.
 template <class A>
-struct ValueFold {
+struct ValueReducer {
   using Slot = A;
 
   TE_HOST_DEVICE static Mode mode(const Job& job) {
@@ -75,10 +76,10 @@ struct ValueFold {
   }
 
   template <class G>
-  __device__ __forceinline__ static Updates<A> terms(const Job& job, const Tally<A>& tally,
+  __device__ __forceinline__ static Updates<A> terms(const Job& job, const SlotArray<A>& array,
                                                      const G& items) {
-    const G slots = job.folded_slots(items);
-    return {tally.offsets(slots), read(job, job.problem.src, items), slots.members};
+    const G slots = job.slots_in_pass(items);
+    return {array.offsets(slots), read(job, job.problem.src, items), slots.members};
   }
 
   template <class G>
@@ -91,7 +92,7 @@ struct ValueFold {
 
 // What is_counted() says in backward; else the items, or in a replace the last one's position + 1.
 template <class A>
-struct CountFold {
+struct CountReducer {
   using Slot = Count;
 
   TE_HOST_DEVICE static Mode mode(const Job& job) {
@@ -109,12 +110,13 @@ struct CountFold {
   }
 
   template <class G>
-  __device__ __forceinline__ static Updates<Count> terms(const Job& job, const Tally<Count>& tally,
+  __device__ __forceinline__ static Updates<Count> terms(const Job& job,
+                                                         const SlotArray<Count>& array,
                                                          const G& items) {
-    const G slots = job.folded_slots(items);
+    const G slots = job.slots_in_pass(items);
     Four<Count> counts = counted(job, job.problem.src, items, slots);
     if (job.problem.mode == Mode::Replace) TE_FOR_GROUP(k) counts[k] = items.middles[k] + 1;
-    return {tally.offsets(slots), counts,
+    return {array.offsets(slots), counts,
             slots.where([&](int k) { return counts[k] != 0; }).members};
   }
 
