@@ -36,7 +36,7 @@ TE_HOST_DEVICE Vec<A> load_widened(const T* from, int64_t count = Vec<A>::size()
 
 // Rounds to nearest. With AVX512-BF16, a denormal bfloat16 becomes zero.
 template <class T, class A>
-TE_HOST_DEVICE void store_narrowed(Vec<A> values, T* to, int64_t count = Vec<A>::size()) {
+TE_HOST_DEVICE void store_narrowed(const Vec<A>& values, T* to, int64_t count = Vec<A>::size()) {
   if constexpr (std::is_same_v<A, T>) {
     values.store(to, count);
   } else {

@@ -5,7 +5,6 @@
 #include <torch/library.h>
 
 #include "core/allocate.h"
-#include "core/block_cache.h"
 #include "core/dispatcher.h"
 #include "core/launch.h"
 #include "scatter/math.h"
@@ -128,10 +127,6 @@ class Layout {
   template <class Args>
   void run(Args args) {
     const auto allocate_bytes = [this](int64_t bytes) {
-      if (device_.is_cpu()) {  // a tensor would cost as much as a small kernel
-        const auto memory = std::make_shared<c10::DataPtr>(block_cache()->allocate(bytes));
-        return std::shared_ptr<void>(memory, memory->get());
-      }
       const Tensor memory = allocate({bytes}, at::device(device_).dtype(at::kByte));
       return std::shared_ptr<void>(memory.mutable_data_ptr(), [memory](void*) {});
     };

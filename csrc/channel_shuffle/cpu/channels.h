@@ -100,8 +100,7 @@ struct Joined {
 
 // For channels_last. Each pixel's matrix has a short side, usually the groups, so transposing it is
 // an interleaving of that many fields. Along the long side, a field or the records may pass from
-// one tensor to the next. Each stretch between such places is one call of the kernel, for all
-// pixels.
+// one tensor to the next. Each stretch between such places is one call of the kernel.
 inline void interleave_channels(const CpuArgs& args, const Job& job) {
   const bool deinterleaves = args.group_size < args.groups;
   const auto [count, length] = std::minmax(args.groups, args.group_size);

@@ -87,7 +87,7 @@ class Chunks {
 };
 
 TE_HOST_DEVICE int64_t element_bytes(const View& view) {
-  return element_bytes(view.dtype);
+  return c10::elementSize(view.dtype);
 }
 
 TE_HOST_DEVICE void* address(const View& view, const auto& box) {

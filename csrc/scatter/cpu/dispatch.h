@@ -3,8 +3,6 @@
 
 #include <c10/core/ScalarType.h>
 
-#include <array>
-
 #include "scatter/math.h"
 
 namespace torch_ext::scattering {
@@ -59,24 +57,12 @@ TE_HOST_DEVICE void dispatch_merged(ScalarType dtype, const Body& body) {
   }
 }
 
-TE_HOST_DEVICE int64_t element_bytes(ScalarType dtype) {
-  // A table, as c10::elementSize() would be a call for each row.
-  static constexpr auto kBytes = [] {
-    std::array<uint8_t, c10::NumScalarTypes> bytes{};
-#define TE_SET_BYTES(Type, Name) bytes[static_cast<size_t>(ScalarType::Name)] = sizeof(Type);
-    AT_FORALL_SCALAR_TYPES_AND3(Half, BFloat16, UInt32, TE_SET_BYTES)
-#undef TE_SET_BYTES
-    return bytes;
-  }();
-  return kBytes[static_cast<size_t>(dtype)];
-}
-
 // Calls body(T{}) with an integer as wide as `dtype`, for values that are only moved. The barriers
 // keep the compiler from assuming that those integers are not the caller's floats.
 template <class Body>
 TE_HOST_DEVICE void dispatch_bits(ScalarType dtype, const Body& body) {
   asm volatile("" ::: "memory");
-  dispatch_word(static_cast<int>(element_bytes(dtype)), body);
+  dispatch_word(static_cast<int>(c10::elementSize(dtype)), body);
   asm volatile("" ::: "memory");
 }
 

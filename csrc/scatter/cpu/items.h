@@ -14,13 +14,9 @@ namespace {
               "), for input's size along dim, but index holds ", index);
 }
 
-// Counts a negative index from the end. One that is out of range gives `slots` or more.
-TE_HOST_DEVICE uint64_t slot_of(int64_t index, uint64_t slots) {
-  return index + (index >> 63 & slots);
-}
-
+// Counts a negative index from the end.
 TE_HOST_DEVICE uint64_t checked_slot(int64_t index, uint64_t slots) {
-  const uint64_t slot = slot_of(index, slots);
+  const uint64_t slot = index + (index >> 63 & slots);
   if (slot >= slots) [[unlikely]]
     reject_index(index, static_cast<int64_t>(slots));
   return slot;
@@ -50,7 +46,6 @@ struct ItemLoops {
   void* first_slot;
   int64_t slot_stride;
   void* first_value;
-  bool misses_cache;
 
   ItemLoops(const Items& items, const View& slots, const View& values, bool backwards = false)
       : fast{items.box.inners, items.index.inner_stride, slots.inner_stride, values.inner_stride},
@@ -61,8 +56,7 @@ struct ItemLoops {
         slots(items.slots),
         first_slot(address(slots, RowChunk{items.box.outer, 0, items.box.inner, 1})),
         slot_stride(slots.middle_stride),
-        first_value(values.data),
-        misses_cache(static_cast<int64_t>(items.slots) * element_bytes(slots) > 2 * kCacheBytes) {
+        first_value(values.data) {
     if (backwards) {
       index += (slow.size - 1) * slow.index;
       first_value = address(values, RowChunk{0, slow.size - 1, 0, 1});
@@ -95,8 +89,8 @@ struct ItemLoops {
   }
 
   // Calls body(slot, value) for each item. `axis` and `stride` equal `fast` and `slot_stride`, but
-  // the caller may pass constants. With kAhead, the slot that many items on is prefetched.
-  template <class T, int kUnroll, int kAhead = 0, class Body>
+  // the caller may pass constants.
+  template <class T, int kUnroll, class Body>
   TE_HOST_DEVICE void by_items(Axis axis, int64_t stride, const Body& body) const {
     const Axis along = slow.size > 1 ? slow : axis;
     const int64_t steps = slow.size > 1 ? ceil_div(kItemsAhead, axis.size) : kItemsAhead;
@@ -111,7 +105,7 @@ struct ItemLoops {
       // This loop stops at an index that is negative or too large. The next one handles those.
       [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 1
-        while (left >= kUnroll + kAhead) {
+        while (left >= kUnroll) {
           if constexpr (kUnroll > 1) {
             __builtin_prefetch(at + index_ahead);
             __builtin_prefetch(value + value_ahead);
@@ -120,7 +114,6 @@ struct ItemLoops {
           for (int step = 0; step < kUnroll; ++step, --left) {
             if (static_cast<uint64_t>(*at) >= limit) [[unlikely]]
               return;
-            if constexpr (kAhead > 0) __builtin_prefetch(target + at[kAhead]);
             visit(*at);
           }
         }
@@ -142,9 +135,7 @@ struct ItemLoops {
   TE_HOST_DEVICE void for_items(const Body& body, const RowBody& row_body) const {
     const int64_t size = fast.size, stride = slot_stride;
     if (has_strides(kStep, 0, kStep) && stride == 1) {
-      const Axis dense{size, kStep, 0, kStep};
-      if (kStep > 0 && misses_cache) return by_items<T, 4, kSlotsAhead>(dense, 1, body);
-      return by_items<T, 8>(dense, 1, body);
+      return by_items<T, 8>({size, kStep, 0, kStep}, 1, body);
     }
     if (has_strides(1, 1, 1)) return by_items<T, 8>({size, 1, 1, 1}, stride, body);
     if (!has_strides(0, 1, 1)) return by_any_strides<T>(body);

@@ -1,6 +1,6 @@
 // An index that is expanded along the inner dimension moves whole rows. Here are the cases that
-// treat all elements of a row alike: a replace, and the gradients of a replace, a sum and a
-// mean. Threads take rows of the result.
+// treat all elements of a row alike: a replace, and the gradients of a replace, a sum and a mean.
+// Threads take rows of the result.
 #pragma once
 
 #include "scatter/cpu/items.h"
@@ -18,14 +18,7 @@ void locate_rows(const Problem& problem, int64_t* targets) {
     const uint64_t slots = problem.slots;
     const int64_t size = items.middles;
     for (int64_t outer = items.outer; outer < items.outer + items.outers; ++outer) {
-      uint64_t outside = 0;  // in its top bit, so that the loop vectorises
-      for (int64_t k = 0; k < size; ++k) {
-        const uint64_t slot = slot_of(index[k], slots);
-        outside |= slot | (slots - 1 - slot);
-        target[k] = static_cast<int64_t>(outer * slots + slot);
-      }
-      for (int64_t k = 0; outside >> 63 != 0 && k < size; ++k) checked_slot(index[k], slots);
-      index += size, target += size;
+      for (int64_t k = 0; k < size; ++k) *target++ = outer * slots + checked_slot(*index++, slots);
     }
   });
 }

@@ -25,7 +25,7 @@ struct Tile : Problem {
   View counts() const { return array(memory[2], kDtype<Count>); }
 
   View array(std::shared_ptr<void>& kept, ScalarType dtype) const {
-    if (!kept) kept = allocate(most_slots * element_bytes(dtype));
+    if (!kept) kept = allocate(most_slots * c10::elementSize(dtype));
     return contiguous(kept.get(), dtype, all_slots(*this));
   }
 };

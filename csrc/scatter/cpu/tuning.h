@@ -16,9 +16,8 @@ constexpr int64_t kCopyChunk = 32 << 10;
 constexpr int64_t kWorkPerElement = 16, kWorkPerItem = 32;
 constexpr int64_t kItemsPerThread = cpu::kWorkPerThread / kWorkPerItem;
 
-// One core's L2 cache, which should hold a tile's slots.
-constexpr int64_t kCacheBytes = 1 << 20;
-constexpr int64_t kCachedSlots = kCacheBytes / sizeof(float);
+// The float32 slots that fit in one core's L2 cache, as a tile's should.
+constexpr int64_t kCachedSlots = (1 << 20) / sizeof(float);
 // Narrower tiles would use too little of the cache lines and pages that they touch.
 constexpr int64_t kNarrowestTile = 32;
 // A tile with more inners is cut along them instead of split, which needs no extra slots.
@@ -30,7 +29,6 @@ constexpr int64_t kFewestSlotsInPlace = 1024;
 
 // Prefetching. The hardware's stops at each page, and cannot know what an index names.
 constexpr int64_t kItemsAhead = 512;
-constexpr int kSlotsAhead = 32;
 constexpr int64_t kRowsAhead = 16, kBytesAhead = 512;  // the hardware fetches the rest of a row
 
 // A slot's rows are reduced in pieces of this many, so that rounding errors grow slowly.

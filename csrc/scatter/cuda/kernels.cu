@@ -125,8 +125,7 @@ GroupGrid item_groups(const Problem& problem) {
   return {problem.outers, problem.positions, problem.inners, tile_width};
 }
 
-// Atomics that miss the L2 cache cost more than reading the items a few times, for a range of slots
-// each. This serves a single column, which cannot be tiled.
+// A single column cannot be tiled. It reads its items several times, for a range of slots each.
 int64_t reduction_passes(const Problem& problem, int64_t slot_bytes) {
   const int64_t passes = ceil_div(problem.slots * slot_bytes, kBytesPerPass);
   const bool pays = problem.inners == 1 && problem.positions > 2 * problem.slots;
