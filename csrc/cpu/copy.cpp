@@ -30,7 +30,11 @@ void copy_lines(const LoopNest& loops, Word* to, const Word* from) {
                           TE_INLINE { store(line + at, kFill ? fill : load<Words>(source + at)); };
     move(0);
     if constexpr (sizeof(Words) == kRegisterBytes) {
-      for (int64_t at = kCount; at < size - kCount; at += kCount) move(at);
+      for (int64_t at = kCount; at < size - kCount; at += kCount) {
+        if (!kFill) __builtin_prefetch(source + at + kPrefetchedBytes / sizeof(Word));
+        __builtin_prefetch(line + at + kPrefetchedBytes / sizeof(Word));
+        move(at);
+      }
     }
     move(size - kCount);
   });

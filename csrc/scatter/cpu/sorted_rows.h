@@ -69,15 +69,14 @@ class SortedRows {
   // With `done`, the rows that no item names have their result already, and are left out.
   template <class Body>
   void for_each_segment(bool done, const Body& body) const {
-    const int64_t all_rows = rows_ + sources_;
-    cpu::parallel_for(
-        all_rows, all_rows * problem_.inners * kWorkPerItem, [&](int64_t from, int64_t to) {
-          for_rows(problem_, problem_.slots, row_at(from), row_at(to),
-                   [&](int64_t row, const RowChunk& run) {
-                     if (done && starts_[row] == starts_[row + 1]) return;
-                     body(Segment{run, positions_ + starts_[row], positions_ + starts_[row + 1]});
-                   });
-        });
+    const auto visit = [&](int64_t row, const RowChunk& run) {
+      if (done && starts_[row] == starts_[row + 1]) return;
+      body(Segment{run, positions_ + starts_[row], positions_ + starts_[row + 1]});
+    };
+    const int64_t rows = rows_ + sources_;
+    cpu::parallel_for(rows, rows * problem_.inners * kWorkPerItem, [&](int64_t from, int64_t to) {
+      for_rows(problem_, problem_.slots, row_at(from), row_at(to), visit);
+    });
   }
 
  private:
