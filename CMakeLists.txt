@@ -74,9 +74,10 @@ if(cpu_sources)
     add_library(cpu_${set} OBJECT ${cpu_sources})
     target_link_libraries(cpu_${set} PRIVATE settings)
     target_compile_definitions(cpu_${set} PRIVATE CPU_CAPABILITY=${set} CPU_CAPABILITY_${set})
-    # GCC 12 warns about its own AVX-512 headers.
+    # GCC 12 warns about its own AVX-512 headers, and about passing vectors wider than a register
+    # to functions that are always inlined.
     target_compile_options(cpu_${set} PRIVATE ${flags_${set}}
-      "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+      "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized;-Wno-psabi>")
     target_sources(torch_ext PRIVATE $<TARGET_OBJECTS:cpu_${set}>)
   endforeach()
 endif()

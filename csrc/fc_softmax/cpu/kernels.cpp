@@ -1,9 +1,5 @@
 // The CPU's sweeps, for one instruction set.
 
-// On x86 without AVX, at::vec is wider than a register, and GCC warns of the calling convention for
-// such vectors. The functions that take them are always inlined.
-#pragma GCC diagnostic ignored "-Wpsabi"
-
 #include "fc_softmax/cpu/backward.h"
 #include "fc_softmax/cpu/forward.h"
 

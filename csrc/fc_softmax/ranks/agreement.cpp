@@ -223,7 +223,7 @@ at::Tensor agree_on_call(std::string_view op, const at::Tensor& weight, const at
   const Options options{.total_classes = num_classes,
                         .replicated_input = replicated_input,
                         .static_rows = max_rows.has_value()};
-  const at::Tensor nothing = at::empty({0}, weight.options().dtype(at::kLong));
+  at::Tensor nothing = at::empty({0}, weight.options().dtype(at::kLong));
   if (weight.is_meta()) return nothing;
   const int64_t declared = max_rows && !replicated_input ? *max_rows : rows.expect_int();
   const Agreement agreement =
