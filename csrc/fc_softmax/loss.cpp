@@ -60,7 +60,7 @@ std::vector<at::Tensor> loss_forward_meta(const at::Tensor& input, const at::Ten
 // Each row's RowGrad for this rank's shard. The objective is the mean over ranks of what each
 // calls backward on, which under replicated_input is the same on all.
 at::Tensor scale_row_grads(const Group& group, const Shard& shard, const at::Tensor& grad,
-                           const at::Tensor& unit_grads, const at::Tensor& weight_sum) {
+                           const at::Tensor& unit_grads, const at::Tensor& mean_divisor) {
   const Options& options = shard.inputs.options;
   const int64_t rows = shard.inputs.rows();
   const bool per_row = options.reduction == LossReduction::None;
@@ -75,7 +75,7 @@ at::Tensor scale_row_grads(const Group& group, const Shard& shard, const at::Ten
   launch(grad.device(),
          ScaleRowGrads{shard.inputs.items(rows), unit_grads.const_data_ptr(),
                        shard.inputs.columns.const_data_ptr<int64_t>(), incoming.const_data_ptr(),
-                       per_row ? 1 : 0, mean ? weight_sum.const_data_ptr() : nullptr,
+                       per_row ? 1 : 0, mean ? mean_divisor.const_data_ptr() : nullptr,
                        row_grads.data_ptr()});
   return row_grads;
 }
@@ -164,15 +164,15 @@ std::vector<at::Tensor> loss_forward(const at::Tensor& input, const at::Tensor& 
     return gathers ? values.narrow(0, group.rank() * declaration.rows, input.size(0)).clone()
                    : values;
   };
-  const at::Tensor weight_sum = row_weights.sum();
+  const at::Tensor mean_divisor = row_weights.sum();
   at::Tensor loss = options.reduction == LossReduction::None ? own_rows(losses) : losses.sum();
-  if (options.reduction == LossReduction::Mean) loss.div_(weight_sum);
+  if (options.reduction == LossReduction::Mean) loss.div_(mean_divisor);
   return {loss,
           own_rows(correct),
           gathers ? batch.input : allocate({0, weight.size(1)}, weight.options()),
           gathers ? batch.targets : allocate({0}, target.options()),
           unit_grads,
-          weight_sum,
+          mean_divisor,
           sample,
           kept};
 }
@@ -194,7 +194,7 @@ std::vector<at::Tensor> loss_backward(const at::Tensor& grad, const at::Tensor& 
   const at::Tensor& sample = shard.inputs.sample;
 
   const at::Tensor row_grads =
-      scale_row_grads(group, shard, grad, output(kUnitGrads), output(kWeightSum));
+      scale_row_grads(group, shard, grad, output(kUnitGrads), output(kMeanDivisor));
   // DDP will divide the input's gradient by the number of ranks.
   const LayerGrads grads = shard_gradients(
       shard, row_grads, group.size() > 1 ? options.accumulator_dtype() : input.scalar_type(),

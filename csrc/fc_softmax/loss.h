@@ -13,7 +13,7 @@ enum ForwardOutput : uint8_t {
   kGatheredInput,
   kGatheredTargets,
   kUnitGrads,
-  kWeightSum,
+  kMeanDivisor,
   kSample,
   kKept,
 };

@@ -57,15 +57,15 @@ struct RowStats {
   A target = 0;      // the target's logit, or zero if it is in another set
   A target_without_margin = 0;
 
-  // gap_sum, as it would be with a larger maximum.
-  TE_HOST_DEVICE A gap_sum_below(A larger) const {
+  // gap_sum, measured from a maximum that is at least `max`.
+  TE_HOST_DEVICE A gap_sum_at_max(A larger) const {
     return weight_sum != 0 ? gap_sum + weight_sum * (larger - max) : gap_sum;
   }
 
   TE_HOST_DEVICE void merge(const RowStats& other) {
     const A larger = other.max > max ? other.max : max;
     exp_sum = exp_sum * std::exp(max - larger) + other.exp_sum * std::exp(other.max - larger);
-    gap_sum = gap_sum_below(larger) + other.gap_sum_below(larger);
+    gap_sum = gap_sum_at_max(larger) + other.gap_sum_at_max(larger);
     max = larger;
     weight_sum += other.weight_sum;
     target += other.target;
@@ -79,7 +79,7 @@ constexpr int64_t kRowStatsFields = 6;
 template <class A>
 struct RowGrad {
   A max = -kLowest<A>;  // so that a blank row's exponentials vanish
-  A softmax = 0;
+  A softmax = 0;        // includes the division by the sum of exponentials
   A smoothing = 0;
   A target = 0;
 };
@@ -95,7 +95,7 @@ struct RowLoss {
 //   (1 - e) w_t (L - z_t) + e / C sum_j w_j (L - z_j) + z_loss w_t L^2.
 template <class A>
 TE_HOST_DEVICE RowLoss<A> row_loss(const Formula& formula, const RowStats<A>& stats,
-                                   A target_weight, A class_count, A weight_sum) {
+                                   A target_weight, A class_count, A all_class_weights) {
   const A max = stats.target > stats.max ? stats.target : stats.max;
   const A others = stats.exp_sum * std::exp(stats.max - max);
   const A own = std::exp(stats.target - max);
@@ -110,10 +110,10 @@ TE_HOST_DEVICE RowLoss<A> row_loss(const Formula& formula, const RowStats<A>& st
   A loss = hard * (max - stats.target + log_total) + z_weight * logsumexp * logsumexp;
   if (smoothing != 0) {
     const A target_gap = target_weight * kWeightScale<A> * (max - stats.target);
-    loss += smoothing / kWeightScale<A> * (stats.gap_sum_below(max) + target_gap) +
-            smoothing * weight_sum * log_total;
+    loss += smoothing / kWeightScale<A> * (stats.gap_sum_at_max(max) + target_gap) +
+            smoothing * all_class_weights * log_total;
   }
-  const A soft = smoothing * weight_sum + 2 * z_weight * logsumexp;
+  const A soft = smoothing * all_class_weights + 2 * z_weight * logsumexp;
   return {loss,
           {max, (hard + soft) / total, smoothing,
            (soft * own - hard * others) / total - smoothing * target_weight}};

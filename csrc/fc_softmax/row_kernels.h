@@ -45,9 +45,9 @@ struct TargetColumns {
   }
 };
 
-// [ranks, entries] RowStats, one for each row. Under label smoothing one more follows, whose
-// exp_sum counts a shard's classes, and whose weight_sum adds up their weights, unscaled. Under
-// sampling, only its own rank knows these.
+// [ranks, entries] RowStats, one for each row. Under label smoothing a last entry follows that is
+// no row: its exp_sum holds the rank's number of classes, and its weight_sum the sum of their
+// unscaled weights. Under sampling, only that rank knows these.
 struct StatsByRank {
   const void* stats;
   int64_t ranks;
@@ -83,17 +83,17 @@ struct CombineRanks : RowKernel {
   TE_ROW_FUNCTION void run(int64_t row) const {
     const RowStats<A> merged = stats.merged<A>(row);
     A class_count = 0;
-    A weight_sum = 0;
+    A all_class_weights = 0;
     for (int64_t rank = 0; formula.label_smoothing != 0 && rank < stats.ranks; ++rank) {
       class_count += stats.at<A>(rank, items).exp_sum;
-      weight_sum += stats.at<A>(rank, items).weight_sum;
+      all_class_weights += stats.at<A>(rank, items).weight_sum;
     }
     const bool counted = columns[row] != kIgnored;
     A weight = 0;
     RowLoss<A> result{};
     if (counted) {
       weight = class_weight != nullptr ? static_cast<const A*>(class_weight)[targets[row]] : 1;
-      result = row_loss(formula, merged, weight, class_count, weight_sum);
+      result = row_loss(formula, merged, weight, class_count, all_class_weights);
     }
     static_cast<A*>(losses)[row] = result.loss;
     static_cast<A*>(weights)[row] = weight;

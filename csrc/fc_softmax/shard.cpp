@@ -82,7 +82,8 @@ Shard::Shard(Phase phase, const Group& group, const Options& options, const Batc
   inputs.columns = allocate({rows}, accumulator.dtype(at::kLong));
   const int64_t entries = options.formula.label_smoothing != 0 ? rows + 1 : rows;
   stats = allocate({entries, kRowStatsFields}, accumulator);
-  // topk's rows name class 0, if any, and no rank owns that.
+  // topk has no targets, so its rows carry the id 0. A range that starts past the last class makes
+  // that id kElsewhere on every rank, and no logit is masked.
   const int64_t first_class = options.best_count > 0 ? options.total_classes : own.begin;
   const auto ids = [](const at::Tensor& tensor) {
     return static_cast<const int64_t*>(data_or_null(tensor));

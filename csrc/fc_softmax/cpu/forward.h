@@ -23,18 +23,18 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
   ForwardWorker(const Shared<Gemm>& shared, int64_t index, const CpuForward& sweep)
       : Base(shared, index),
         sweep_(sweep),
-        held_(round_up(plan_.rows.held(), kLanes<A>)),
-        max_(shared.scratch.template take<A>(kRunningStats * held_)),
-        exp_sum_(max_ + held_),
-        gap_sum_(exp_sum_ + held_),
-        weight_sum_(gap_sum_ + held_),
-        best_(held_, sweep.best_count, sweep.class_count, shared.scratch) {}
+        row_capacity_(round_up(plan_.rows.held(), kLanes<A>)),
+        max_(shared.scratch.template take<A>(kRunningStats * row_capacity_)),
+        exp_sum_(max_ + row_capacity_),
+        gap_sum_(exp_sum_ + row_capacity_),
+        weight_sum_(gap_sum_ + row_capacity_),
+        best_(row_capacity_, sweep.best_count, sweep.class_count, shared.scratch) {}
 
   // Writes the results for these rows, over the classes of all the given workers.
   void finish(Range rows, std::span<const ForwardWorker> workers) {
     const int64_t count = sweep_.best_count;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const int64_t at = row - origin_;
+      const int64_t at = row - first_row_;
       RowStats<A> merged = running(at);
       for (const ForwardWorker& worker : workers) {
         if (&worker == this) continue;
@@ -63,10 +63,10 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
   void begin(Tile tile) {
     this->outer_vectors().load(this->outer_block_);
     if (tile.classes.begin != this->share_.classes.begin) return;
-    origin_ = tile.rows.begin;
-    std::fill_n(max_, held_, kLowest<A>);
-    std::fill_n(exp_sum_, (kRunningStats - 1) * held_, A(0));
-    best_.clear(held_);
+    first_row_ = tile.rows.begin;
+    std::fill_n(max_, row_capacity_, kLowest<A>);
+    std::fill_n(exp_sum_, (kRunningStats - 1) * row_capacity_, A(0));
+    best_.clear(row_capacity_);
   }
 
   void visit(Tile tile) {
@@ -96,9 +96,10 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
     typename Base::ClassValues weights(sweep_.class_weight, tile.classes, 1);
     for (int64_t i = 0; i < end; ++i) weights.padded[i] *= kWeightScale<A>;
     const A all_weights = sum_registers<A>(end, [&](int64_t i) { return weights.at(i); });
-    exclude(tile, -kMasked<A>);  // whose gap is then clamped to zero
+    // Targets and padding become +inf, so that their gaps clamp to zero. The tile stays that way.
+    exclude(tile, -kMasked<A>);
     for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
-      const int64_t at = row - origin_;
+      const int64_t at = row - first_row_;
       const V max(max_[at]);
       const A* logits = row_at(row - tile.rows.begin);
       gap_sum_[at] += sum_registers<A>(end, [&](int64_t i) {
@@ -110,13 +111,14 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
     }
   }
 
-  // Updates max_ and exp_sum_, and keeps the exponentials if there is room. It takes up to kLanes
-  // rows of a tile, whose running values then fill one register.
+  // Updates max_ and exp_sum_, rescales gap_sum_, offers topk its candidates, and keeps the
+  // exponentials if there is room. It takes up to kLanes rows of a [rows, classes] tile. Lanes run
+  // along the classes while a row is reduced, and then along the rows for their running values.
   void add_exponentials(Tile part, const A* logits) {
     const int64_t rows = part.rows.size();
     const int64_t end = width(part);
     const int64_t stride = plan_.tile_stride;
-    const int64_t at = part.rows.begin - origin_;
+    const int64_t at = part.rows.begin - first_row_;
     // A NaN may get lost among the maxima; the sum of exponentials keeps it.
     const auto larger = [](V a, V b) { return at::vec::clamp_min(a, b); };
     const auto by_row = [&](int row) { return by_row_[row]; };
@@ -136,7 +138,7 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
       A maxima[kLanes<A>];
       after.store(maxima);
       for (int64_t row = 0; row < rows; ++row) {
-        gap_sum_[at + row] = running(at + row).gap_sum_below(maxima[row]);
+        gap_sum_[at + row] = running(at + row).gap_sum_at_max(maxima[row]);
       }
     }
     after.store(max_ + at);
@@ -178,15 +180,15 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
     A maxima[kLanes<A>];
     part_max.store(maxima);
     for (int64_t i = 0; i < part.rows.size(); ++i) {
-      const int64_t row = part.rows.begin - origin_ + i;
+      const int64_t row = part.rows.begin - first_row_ + i;
       if (!best_.wants(row, maxima[i])) continue;
       best_.offer(row, logits + i * plan_.tile_stride, part.classes.size(), part.classes.begin);
     }
   }
 
   const CpuForward& sweep_;
-  int64_t held_;        // the rows that the arrays have room for
-  int64_t origin_ = 0;  // the first row of those that the arrays hold
+  int64_t row_capacity_;   // the rows that the arrays have room for
+  int64_t first_row_ = 0;  // the first row of those that the arrays hold
   A* max_;
   A* exp_sum_;
   A* gap_sum_;

@@ -91,7 +91,7 @@ struct Classes {
       gap_sum += gaps.values[i];
       weight_sum += weights.values[i];
     }
-    stats.gap_sum = stats.gap_sum_below(max) + gap_sum;
+    stats.gap_sum = stats.gap_sum_at_max(max) + gap_sum;
     stats.weight_sum += weight_sum;
   }
 
@@ -114,7 +114,7 @@ template <class A>
 __device__ RowStats<A> merge_across_warp(RowStats<A> stats) {
   const A max = warp_reduce(stats.max, [](A a, A b) { return a > b ? a : b; });
   return {max, warp_sum(stats.exp_sum * std::exp(stats.max - max)),
-          warp_sum(stats.gap_sum_below(max)), warp_sum(stats.weight_sum)};
+          warp_sum(stats.gap_sum_at_max(max)), warp_sum(stats.weight_sum)};
 }
 
 // A thread block takes kStatsRows whole rows. Each thread runs an online softmax over its classes,
@@ -159,13 +159,15 @@ __global__ void __launch_bounds__(kStatsThreads) slab_stats(SlabStats args) {
   }
 
   constexpr int kWarps = kStatsThreads / kWarpSize;
-  __shared__ A by_warp[kStatsRows][kWarps][4];
+  // Each warp's max, exp_sum, gap_sum and weight_sum for each row. Warp r then merges row r.
+  constexpr int kFields = 4;
+  __shared__ A by_warp[kStatsRows][kWarps][kFields];
   const unsigned warp = threadIdx.x / kWarpSize;
   const unsigned lane = threadIdx.x % kWarpSize;
 #pragma unroll
   for (int r = 0; r < kStatsRows; ++r) {
     const RowStats<A> merged = merge_across_warp(stats[r]);
-    if (lane < 4) {
+    if (lane < kFields) {
       by_warp[r][warp][lane] = lane == 0   ? merged.max
                                : lane == 1 ? merged.exp_sum
                                : lane == 2 ? merged.gap_sum

@@ -34,21 +34,22 @@ struct RowScale {
 struct StreamClasses : Operands {
   int splits;
   // Each may be null.
-  float* partial_stats;  // [splits, rows, 2]: max and exp_sum
-  float* partial_sums;   // [splits, rows, features]: sum of s * exp(z - max) * vector
+  float* partial_stats;       // [splits, rows, 2]: max and exp_sum
+  float* partial_input_grad;  // [splits, rows, features]: sum of s * exp(z - max) * vector
   // If logits.scores is set, it gets the exponentials, for the blocks of rows with a nonzero flag.
   const RowScale* row_scales;
   const int* block_flags;  // null for all
 };
 
-// Merges the splits into the rows' RowStats. With partial sums, it also keeps `sums` relative to
-// the rows' maxima, which it copies to `row_scales`.
+// Merges the splits into the rows' RowStats. With partial_input_grad, it also fills `sums`, of
+// [rows, features]: the input's gradient without the target's term, up to a factor for each row.
+// That is relative to the rows' maxima, which it copies to `row_scales`.
 struct MergeSplits {
   int64_t rows;
   int64_t features;
   int splits;
   const float* partial_stats;
-  const float* partial_sums;
+  const float* partial_input_grad;
   RowStats<float>* stats;
   float* sums;
   RowScale* row_scales;

@@ -8,7 +8,8 @@ namespace torch_ext {
 namespace fc_softmax::sm90 {
 namespace {
 
-// A thread block per row, and a thread per feature of its sums.
+// A thread block per row. It merges partial_stats by a formula of its own, not RowStats::merge.
+// Thread f merges feature f of partial_input_grad.
 __global__ void merge_splits(MergeSplits args) {
   static_assert(kSmallBlock >= kMaxFusedFeatures);
   const int64_t row = blockIdx.x;
@@ -25,7 +26,7 @@ __global__ void merge_splits(MergeSplits args) {
   for (int split = 0; split < args.splits; ++split) {
     const float weight = std::exp(part(split)[0] - max);
     exp_sum += weight * part(split)[1];
-    if (has_sum) sum += weight * args.partial_sums[split * args.rows * args.features + at];
+    if (has_sum) sum += weight * args.partial_input_grad[split * args.rows * args.features + at];
   }
   if (has_sum) args.sums[at] = sum;
   __syncthreads();
@@ -131,7 +132,7 @@ void start(const StreamClasses& args, const CudaContext& context) {
   Stream stream = make_stream(args, true);
   stream.splits = args.splits;
   stream.block_flags = args.block_flags;
-  if (args.partial_sums != nullptr) {
+  if (args.partial_input_grad != nullptr) {
     return dispatch_shape<1, 2>(args.rows, [&](auto type, auto panels) {
       constexpr int kPanels = decltype(panels)::value;
       start_pipeline<SumPipeline<kPanels>>(sum_classes<decltype(type), kPanels>, context, stream,

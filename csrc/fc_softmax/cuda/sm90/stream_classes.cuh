@@ -6,7 +6,8 @@
 
 namespace torch_ext::fc_softmax::sm90 {
 
-// A class's addend is its bias, which also masks the padding. Its extra is its own scale.
+// A thread per class. It writes the class's addend, which the GEMM adds: its bias, or for padding a
+// large negative number. It also writes its extra: the bits of its scale.
 template <class T>
 __global__ void pack_class_aux(SlabLogits logits, char* aux) {
   const int64_t index = int64_t{blockIdx.x} * kTile + threadIdx.x;
@@ -48,6 +49,8 @@ struct OnlineSoftmax {
     float (&tile)[kEntries] = consumer.tile;
     apply_class_scales();
     static_assert(kTile == 1 << 7);
+    // Masks each row's target if it is in this tile of classes. Entry `at` is in the thread's row
+    // at / 2 % 2, and in column at / 4 * 8 + 2 * quad_lane + at % 2.
     if (__any_sync(kAllLanes, target[0] >> 7 == index || target[1] >> 7 == index)) {
 #pragma unroll
       for (int at = 0; at < kEntries; ++at) {
@@ -107,6 +110,9 @@ struct OnlineSoftmax {
   const SlabLogits& logits;
   float scale_log2;
   int target[2];
+  // One for each of this thread's two rows, in base-2 units. `max` and `sum` cover only its own
+  // columns, while a row's four lanes share `reference`, which lags behind their maximum. `sum`
+  // adds up 2^(logit - reference + kLift), and `decay` is 2^(old reference - new reference).
   float max[2] = {-1e30F, -1e30F};  // stays finite when divided by log2(e)
   float reference[2] = {-1e30F, -1e30F};
   float sum[2] = {};
@@ -136,7 +142,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int half = 0; half < 2; ++half) {
       const float factor = softmax.decay[half] * float(args.logits.scale);
       const int64_t row = Worker::held_index(item, half);
-      float* out = args.partial_sums + (item.split * args.logits.rows + row) * stream.features +
+      float* out = args.partial_input_grad +
+                   (item.split * args.logits.rows + row) * stream.features +
                    2 * Worker::quad_lane();
 #pragma unroll
       for (int j = 0; j < Worker::kSums / 4; ++j) {

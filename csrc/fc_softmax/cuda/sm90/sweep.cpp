@@ -207,6 +207,8 @@ void backward(Slabs& slabs, const at::Tensor& row_grads, const SweepGrads& grads
     return;
   }
   if (kept.classes.count > 0) add_kept_grads(slabs, kept, row_grads, grads);
+  // [rows, 2]: RowGrad's max and softmax, read as a RowScale, so that the stored exponentials are
+  // the scores' gradients.
   const at::Tensor row_scales = row_grads.slice(1, kMax, kSoftmax + 1).contiguous();
   for (const Slab slab : slabs.cut(kept.rest(slabs), inputs.gemm_input.element_size())) {
     const at::Tensor scores = slabs.scratch_scores(slab, inputs.options.gemm_dtype);
