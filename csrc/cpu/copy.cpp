@@ -20,6 +20,7 @@ void copy_lines(const LoopNest& loops, Word* to, const Word* from) {
     if (size <= kCount) return copy_lines<kFill, Word, kCount / 2>(loops, to, from);
   }
   using Words = Vector<Word, kCount>;
+  constexpr int64_t kAhead = kPrefetchedBytes / sizeof(Word);
   loops.for_each<1>(to, from, [=](Word* line, const Word* source) TE_INLINE {
     if (!kFill && size >= kShortestMemcpy / int64_t{sizeof(Word)}) {
       std::memcpy(line, source, size * sizeof(Word));
@@ -31,8 +32,8 @@ void copy_lines(const LoopNest& loops, Word* to, const Word* from) {
     move(0);
     if constexpr (sizeof(Words) == kRegisterBytes) {
       for (int64_t at = kCount; at < size - kCount; at += kCount) {
-        if (!kFill) __builtin_prefetch(source + at + kPrefetchedBytes / sizeof(Word));
-        __builtin_prefetch(line + at + kPrefetchedBytes / sizeof(Word));
+        if (!kFill) __builtin_prefetch(source + at + kAhead);
+        __builtin_prefetch(line + at + kAhead);
         move(at);
       }
     }
