@@ -6,6 +6,7 @@
 #include <iterator>
 
 #include "cpu/interleave.h"
+#include "cpu/permute.h"
 #include "cpu/transpose.h"
 
 namespace torch_ext::cpu::inline CPU_CAPABILITY {
@@ -134,18 +135,25 @@ void copy_words(const LoopNest& loops, void* destination, const void* source) {
   Word* to = static_cast<Word*>(destination);
   const Word* from = static_cast<const Word*>(source);
   const Axis line = loops.axes[0];
+  const auto permutes = [&](int64_t least) { return copy_by_permuting(loops, to, from, least); };
   if (line.to == 1 && line.from <= 1) {
+    if (line.size * sizeof(Word) <= kRegisterBytes / 2 && permutes(2 * line.size)) return;
     return line.from == 1 ? copy_lines<false>(loops, to, from) : copy_lines<true>(loops, to, from);
   }
   const Axis* dense = std::ranges::find(loops.axes, 1, &Axis::from);
-  if (line.to != 1 || dense == std::end(loops.axes)) return copy_elements(loops, to, from);
+  if (line.to != 1 || dense == std::end(loops.axes)) {
+    if (!permutes(3)) copy_elements(loops, to, from);
+    return;
+  }
   LoopNest transposed = loops;
   Axis* rows = transposed.axes + (dense - loops.axes);
   std::rotate(transposed.axes + 1, rows, rows + 1);
+  const int64_t area = line.size * dense->size;
+  if (area * sizeof(Word) <= kRegisterBytes && permutes(area)) return;
   if (transpose_by_interleaving(transposed, to, from)) return;
-  if (std::min(line.size, dense->size) < std::min(4, kPermutedLanes<Word>)) {
-    return copy_elements(loops, to, from);
-  }
+  const int64_t shorter = std::min(line.size, dense->size);
+  if (shorter < 8 && permutes(12)) return;  // faster than small squares that overlap
+  if (shorter < std::min(4, kPermutedLanes<Word>)) return copy_elements(loops, to, from);
   transpose(transposed, to, from);
 }
 
