@@ -138,7 +138,7 @@ def test_stock_clipping_with_accumulation_and_a_scaler():
     run_ranks(2, scale_and_accumulate)
 
 
-def clip_in_two_groups(rank, size):
+def clip_in_two_groups(rank, size, folder):
     own_group, same_classes = [rank // 2 * 2, rank // 2 * 2 + 1], [rank % 2, rank % 2 + 2]
     replica, replicas = (rank // 2, 2), te.distributed.group(same_classes)
     for views in False, True:
@@ -163,14 +163,18 @@ def clip_in_two_groups(rank, size):
             with refused("nothing averages the heads' gradients"):
                 train(model, sgd(model.backbone), [0], place=replica)
 
+    torch.manual_seed(rank // 2)
+    with refused("a name of its own"):
+        te.save_checkpoint(folder, te.DistributedFCSoftmax(FEATURES, CLASSES, group=own_group))
+
     # Each group has a task of its own.
     model, _ = make_models(20 + rank // 2, group=own_group)
     model.backbone = DistributedDataParallel(model.backbone)
     train(model, sgd(model), range(2), lambda _: None)
 
 
-def test_heads_in_several_groups():
-    run_ranks(4, clip_in_two_groups)
+def test_heads_in_several_groups(tmp_path):
+    run_ranks(4, clip_in_two_groups, tmp_path)
 
 
 def convert_and_clip(rank, size, convert):

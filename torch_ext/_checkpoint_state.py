@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from torch_ext._compat import CHECKPOINTED_MODULE, COMPILED_MODULE, as_stock_dtensor
+from torch_ext._compat import CHECKPOINTED_MODULE, COMPILED_MODULE, as_stock_dtensor, local_part
 from torch_ext._dtensors import is_dtensor
 from torch_ext._head_layer import NOT_STATE
 from torch_ext._shards.gather import model_state
-from torch_ext._shards.mark import is_head, mark_of
+from torch_ext._shards.mark import fingerprint, is_head, mark_of
 from torch_ext._shards.marking import mark_heads
 from torch_ext._shards.optimizers import is_per_class
 
@@ -86,6 +86,13 @@ def take_apart(model: nn.Module, optimizers: Sequence[Optimizer]) -> Entries:
     for key, value in model_state(model).items():
         kind = entries.tensors if isinstance(value, Tensor) else entries.objects
         kind[f"model/{_unwrapped(model, key)}"] = value
+    for key, shard in model.named_parameters():
+        # Of the heads that several groups hold under one name, only one is saved.
+        if (mark := mark_of(shard)) and not mark.averaged and shard.dim() == 2:
+            name = f"part {mark.layout.rank} of the DistributedFCSoftmax {_unwrapped(model, key)}"
+            entries.common[f"{name} (give each group's head a name of its own)"] = int(
+                fingerprint(local_part(shard))
+            )
     for index, optimizer in enumerate(optimizers):
         _check_kind(optimizer)
         packed = optimizer.state_dict()
