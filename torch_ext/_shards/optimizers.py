@@ -148,28 +148,28 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 def _check_group(optimizer: Optimizer, group: dict[str, Any]) -> None:
     kind = type(optimizer).__name__
-    for shard in group["params"]:
-        if (mark := mark_of(shard)) is None:
-            continue
-        partitions = hasattr(optimizer, "consolidate_state_dict")
-        if partitions and mark.overlaps(getattr(optimizer, "process_group", dist.group.WORLD)):
+    marks = {shard: mark for shard in group["params"] if (mark := mark_of(shard))}
+    if hasattr(optimizer, "consolidate_state_dict"):  # it partitions its state over ranks
+        partitioned_over = getattr(optimizer, "process_group", dist.group.WORLD)
+        if any(mark.overlaps(partitioned_over) for mark in marks.values()):
             raise RuntimeError(
                 f"DistributedFCSoftmax: {kind} would overwrite one rank's classes with another's. "
                 "The head's state is sharded already: give it an ordinary optimizer of its own"
             )
-        if is_dtensor(shard):
-            continue
-        batched = group.get("fused") or group.get("foreach", False)
-        if (batched or (batched is None and shard.is_cuda)) and any(
-            map(is_dtensor, group["params"])
-        ):
-            raise RuntimeError(
-                f"DistributedFCSoftmax: {kind} cannot step plain shards together with DTensors. "
-                "Make the head with group=mesh, or give it a parameter group of its own"
-            )
-        if couples_rows(optimizer, group):
-            raise RuntimeError(
-                f"DistributedFCSoftmax: {kind} updates a class by statistics of other classes, "
-                "of which each rank sees only its own. Give the head to an optimizer that treats "
-                "each class by itself, such as SGD or AdamW"
-            )
+    plain = [shard for shard in marks if not is_dtensor(shard)]
+    if not plain:
+        return
+    batched = group.get("fused") or group.get("foreach", False)
+    if batched is None:
+        batched = any(shard.is_cuda for shard in plain)
+    if batched and any(map(is_dtensor, group["params"])):
+        raise RuntimeError(
+            f"DistributedFCSoftmax: {kind} cannot step plain shards together with DTensors. "
+            "Make the head with group=mesh, or give it a parameter group of its own"
+        )
+    if couples_rows(optimizer, group):
+        raise RuntimeError(
+            f"DistributedFCSoftmax: {kind} updates a class by statistics of other classes, "
+            "of which each rank sees only its own. Give the head to an optimizer that treats "
+            "each class by itself, such as SGD or AdamW"
+        )
