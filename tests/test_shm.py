@@ -301,6 +301,7 @@ work.get_future().then(lambda _: print("finished"))
 
 
 def split(rank, size):
+    time.sleep(0.3 * (rank == 2))  # the others' addresses are in the store by then
     part = dist.group.WORLD.split_group([0, 2] if rank != 1 else [1], group_name=f"part{rank % 2}")
     assert part._get_backend(torch.device("cpu")).name() == "shm"
     assert te.distributed.all_gather(torch.tensor(rank), part).tolist() == (

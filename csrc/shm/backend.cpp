@@ -252,8 +252,14 @@ class Backend final : public c10d::Backend {
 
   BackendPtr split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
                    const c10::intrusive_ptr<Options>& options) override {
-    const BackendPtr part = gloo_->split(store, ranks, options);
-    return part ? with_shared_memory(part) : part;
+    // PyTorch 2.11 asks once for each device, with one store. A second rendezvous there would read
+    // the first one's addresses, and hang.
+    if (store == split_store_.lock()) return split_part_.lock();
+    BackendPtr part = gloo_->split(store, ranks, options);
+    if (part) part = with_shared_memory(part);
+    split_store_ = store;
+    split_part_ = part;
+    return part;
   }
 
   BackendPtr merge(const c10::intrusive_ptr<c10d::Store>& store,
@@ -341,6 +347,8 @@ class Backend final : public c10d::Backend {
   std::shared_ptr<Sequencer> sequencer_ = std::make_shared<Sequencer>(aborter(channel_, gloo_));
   std::atomic<milliseconds> timeout_;
   StartedWork started_;
+  c10::weak_intrusive_ptr<c10d::Store> split_store_{c10::intrusive_ptr<c10d::Store>()};
+  c10::weak_intrusive_ptr<c10d::Backend> split_part_{BackendPtr()};
 };
 
 BackendPtr with_shared_memory(const BackendPtr& gloo) {
