@@ -86,7 +86,7 @@ def save_whole(path, model, optimizer):
 def load_whole(path, model, optimizer):
     safetensors.torch.load_model(model, path)
     optimizer.load_state_dict(torch.load(path.with_suffix(".pt")))
-    for value in optimizer.state[model.head.weight].values():
+    for value in optimizer.state[getattr(model, "module", model).head.weight].values():
         assert value.untyped_storage().nbytes() == value.nbytes
 
 

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch_ext._compat import CHECKPOINTED_MODULE, COMPILED_MODULE, as_stock_dtensor, local_part
 from torch_ext._dtensors import is_dtensor
 from torch_ext._head_layer import NOT_STATE
+from torch_ext._shards.counts import COUNTS
 from torch_ext._shards.gather import model_state
 from torch_ext._shards.mark import fingerprint, is_head, mark_of
 from torch_ext._shards.marking import mark_heads
@@ -181,10 +182,15 @@ class Restoration:
     def _plan_model(self, model: nn.Module) -> None:
         state = model.state_dict(keep_vars=True)
         self._steps.append(functools.partial(model.load_state_dict, state))
-        # Version 0.2.0 saved these for a scripted head, which has its own.
-        heads = [path for path, module in model.named_modules() if is_head(module)]
-        for key in (f"{path}.{name}".lstrip(".") for path in heads for name in NOT_STATE):
-            self.used.add(f"model/{_unwrapped(model, key)}")
+        for path in (path for path, module in model.named_modules() if is_head(module)):
+            for attribute in *NOT_STATE, *COUNTS:
+                key = f"{path}.{attribute}".lstrip(".").replace(f"{CHECKPOINTED_MODULE}.", "")
+                name = f"model/{_unwrapped(model, key)}"
+                # Version 0.2.0 saved the first two for a scripted head, which has its own.
+                if attribute in NOT_STATE or key not in state:
+                    self.used.add(name)
+                elif name not in self._layouts:
+                    del state[key]
         for key, value in state.items():
             name = f"model/{_unwrapped(model, key)}"
             if name in self.used:

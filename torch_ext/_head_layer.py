@@ -1,6 +1,7 @@
 """The head's parameters: where they lie, how they start, and how they are saved and loaded."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch_ext._agreement import Layout, class_range, shard_size, size_mistake
 from torch_ext._compat import is_unwritten, kept_when_scripted, local_part
 from torch_ext._dtensors import is_dtensor, is_mesh, splits_of
 from torch_ext._fc_softmax import refuse_learned
+from torch_ext._shards.counts import COUNTS, counts_of, set_counts, take_saved_counts
 from torch_ext._shards.loading import own_part
 from torch_ext._shards.mark import layout_of, make_record, mark_of
-from torch_ext._shards.marking import mark_shards
+from torch_ext._shards.marking import mark_head
 from torch_ext._shards.wrappers import early_heads
 
 SHARDS = "weight", "bias"
@@ -25,12 +27,14 @@ _NUMBERS = "label_smoothing", "z_loss", "softcap", "cosine_scale", "arc_margin",
 class ShardedLayer(nn.Module):
     """A linear layer of which each rank of a group holds a range of classes.
 
-    `shard` and `class_weight` are no buffers, because tools take those to be theirs to average,
-    broadcast, convert or leave empty.
+    `shard`, `class_weight` and the counts are no buffers, because tools take those to be theirs to
+    average, broadcast, convert or leave empty.
     """
 
     shard: Tensor  # the record that the ranks compare
     class_weight: Tensor | None
+    class_counts: Tensor | None  # how often this rank's classes were targets, for the loss op
+    counted_steps: Tensor | None
     max_rows: int | None
 
     def __init__(
@@ -49,6 +53,7 @@ class ShardedLayer(nn.Module):
         self.in_features, self.num_classes = in_features, num_classes
         self.replicated_input, self.max_rows = replicated_input, max_rows
         self.class_weight = None if class_weight is None else class_weight.detach()
+        self.class_counts = self.counted_steps = None
         mesh = group if is_mesh(group) else None
         if mesh is not None and mesh.ndim != 1:
             raise ValueError(
@@ -79,6 +84,21 @@ class ShardedLayer(nn.Module):
     def reset_parameters(self) -> None:
         """Draws the shard as `nn.Linear` would, from a random stream of its own."""
         self._draw([each for each in (self.weight, self.bias) if each is not None])
+        set_counts(self, None)
+
+    def _keep_counts(self) -> None:
+        """Starts the counts, unless there are some."""
+        if self.class_counts is None:
+            if not torch.jit.is_scripting():
+                with torch.inference_mode(False):
+                    self._start_counts()
+            else:
+                self._start_counts()
+
+    def _start_counts(self) -> None:
+        classes, device = self.class_end - self.class_start, self.weight.device
+        self.class_counts = torch.zeros(classes, 2, dtype=torch.int32, device=device)
+        self.counted_steps = torch.zeros((), dtype=torch.int64, device=device)
 
     def _draw(self, shards: list[nn.Parameter]) -> None:
         self._is_blank = self.weight.is_meta
@@ -117,14 +137,18 @@ class ShardedLayer(nn.Module):
             early_heads.add(self)
         if "weight" not in self._parameters:  # it is parametrized
             return
-        if not self.weight.is_meta:
-            with torch.inference_mode(False):
-                self.shard = self.shard.to(self.weight.device)
+        device = self.weight.device
+        with torch.inference_mode(False):
+            if not self.weight.is_meta:
+                self.shard = self.shard.to(device)
                 if self.class_weight is not None and not self.class_weight.is_meta:
-                    self.class_weight = self.class_weight.to(self.weight.device)
+                    self.class_weight = self.class_weight.to(device)
+            for name, counts in counts_of(self).items():
+                if counts.is_meta and not self.weight.is_meta:
+                    counts = torch.zeros_like(counts, device=device)
+                setattr(self, name, counts.to(device))
         if self.group_size > 1:
-            mark = mark_shards(self.weight, self.bias, self.shard, layout_of(self))
-            mark.averaged |= self._is_averaged
+            mark_head(self).averaged |= self._is_averaged
 
     @kept_when_scripted
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -133,7 +157,7 @@ class ShardedLayer(nn.Module):
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(dict.fromkeys(COUNTS) | state)
         if "shard" in self._buffers:  # as version 0.2.0 pickled it
             record, self.class_weight = (
                 self._buffers.pop("shard"),
@@ -149,6 +173,8 @@ class ShardedLayer(nn.Module):
             refuse_learned("DistributedFCSoftmax", value)
         if name in SHARDS and value is not None:
             self._check_shard(name, value)
+        if name in COUNTS and isinstance(value, nn.Parameter):  # from Transformers' from_pretrained
+            value = value.data
         super().__setattr__(name, value)
         if name in SHARDS:
             self._is_averaged |= self._is_under_fsdp(value)
@@ -184,13 +210,27 @@ class ShardedLayer(nn.Module):
                 raise ValueError(f"DistributedFCSoftmax: {mistake}")
 
     @kept_when_scripted
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        yield from nn.Module.named_buffers(self, prefix, recurse, remove_duplicate)
+        # This is how torch.distributed.checkpoint finds the keys that need a wrapper's prefix.
+        # Tools that sync or average buffers ask the whole model, and do not get these.
+        if not recurse:
+            for name, counts in counts_of(self).items():
+                yield f"{prefix}.{name}" if prefix else name, counts
+
+    @kept_when_scripted
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
-        if self.group_size > 1 and not keep_vars:
+        destination.update({prefix + name: value for name, value in counts_of(self).items()})
+        if self.group_size == 1:
+            return
+        mark = mark_head(self)
+        if not keep_vars:
             from torch_ext._shards.state import state_of
 
-            mark = mark_shards(self.weight, self.bias, self.shard, layout_of(self))
-            for name in SHARDS:
+            for name in *SHARDS, "class_counts":
                 if (shard := getattr(self, name)) is not None:
                     destination[prefix + name] = state_of(mark, shard)
 
@@ -201,6 +241,7 @@ class ShardedLayer(nn.Module):
         # Version 0.2.0's scripted heads saved bare shards, and beside them whose they were.
         record, _ = (state_dict.pop(prefix + name, None) for name in NOT_STATE)
         is_own = record is not None and record.tolist()[:3] == self.shard.tolist()[:3]
+        errors: list[str] = rest[-1]
         parts = {}
         for name in SHARDS:
             shard, value = getattr(self, name), state_dict.get(prefix + name)
@@ -209,14 +250,20 @@ class ShardedLayer(nn.Module):
             try:
                 part = own_part(layout_of(self), shard, value)
             except ValueError as error:
-                errors: list[str] = rest[-1]
                 errors.append(f"DistributedFCSoftmax: {prefix}{name}: {error}")
                 return
             # Assigning a slice would keep the whole layer alive.
             assigns = metadata.get("assign_to_params_buffers") and self.group_size > 1
             parts[prefix + name] = part.clone() if assigns else part
+        try:
+            counts = take_saved_counts(self, state_dict, prefix)
+        except ValueError as error:
+            errors.append(f"DistributedFCSoftmax: {prefix}class_counts: {error}")
+            return
         nn.Module._load_from_state_dict(self, state_dict | parts, prefix, metadata, *rest)
         self._follow_parameters()
+        if counts or any(key.startswith(prefix) for key in state_dict):
+            set_counts(self, counts)
         if prefix + "weight" in parts and not self.weight.is_meta:
             self._is_blank = False
             if mark := mark_of(self.weight):

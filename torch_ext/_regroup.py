@@ -27,6 +27,8 @@ def shard_early_heads(model: nn.Module) -> None:
         for shard in head.weight, head.bias:
             if shard is not None:
                 shard.grad, shard.data = None, _rank_zeros_part(head, shard.detach())
+        if head.class_counts is not None:
+            head.class_counts = _rank_zeros_part(head, head.class_counts)
         head._follow_parameters()
 
 
@@ -65,6 +67,7 @@ def made_whole(model: nn.Module) -> Iterator[None]:
         for head in before:
             state, device = gather(head.state_dict(), keep=True), head.weight.device
             head._join("")
+            head.class_counts = head.counted_steps = None
             head._parameters = head._parameters | {
                 name: nn.Parameter(state[name].to(device), requires_grad=False)
                 for name in SHARDS

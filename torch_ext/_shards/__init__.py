@@ -5,6 +5,7 @@
     gradient    its gradient, whose norm covers all ranks
     state       its entry in a state dict, which cannot be saved by one rank alone
     loading     this rank's part of such an entry
+    counts      the entries of a head that samples, which a state may lack
     optimizers  its optimizer state, and the optimizers that cannot train it
     coupling    whether an optimizer treats each class by itself
     replicas    whether something averages the heads of several groups

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch_ext import _groups
 from torch_ext._agreement import Layout
 from torch_ext._shards import gradient, optimizers, replicas
-from torch_ext._shards.mark import Mark, layout_of, mark_of, sharded_heads
+from torch_ext._shards.mark import Head, Mark, layout_of, mark_of, sharded_heads
 
 live_marks: WeakSet[Mark] = WeakSet()
 
@@ -33,11 +33,18 @@ def mark_shards(weight: Tensor, bias: Tensor | None, record: Tensor, layout: Lay
     return mark
 
 
+def mark_head(head: Head) -> Mark:
+    mark = mark_shards(head.weight, head.bias, head.shard, layout_of(head))
+    if (counts := getattr(head, "class_counts", None)) is not None:
+        counts._shard_mark = mark
+    return mark
+
+
 def mark_heads(model: nn.Module) -> None:
     """Marks those that came from a TorchScript file too, which have not run yet."""
     for head in sharded_heads(model):
         if mark_of(head.weight) is None:
-            mark_shards(head.weight, head.bias, head.shard, layout_of(head))
+            mark_head(head)
 
 
 @torch.library.impl("torch_ext::_mark_shards", "CompositeImplicitAutograd")
