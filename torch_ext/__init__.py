@@ -9,7 +9,7 @@ import pkgutil
 # In a checkout this folder hides the installed one, which holds the compiled library.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from torch_ext import _flops, _onnx, distributed  # noqa: F401 (they register their rules)
+from torch_ext import _flops, _onnx, distributed, optim  # noqa: F401 (they register their rules)
 from torch_ext._channel_shuffle import ChannelShuffle, channel_shuffle
 from torch_ext._checkpoint import load_checkpoint, save_checkpoint
 from torch_ext._clip_grad import clip_grad_norm_
@@ -39,6 +39,7 @@ __all__ = [
     "maximum_grad",
     "minimum",
     "minimum_grad",
+    "optim",
     "save_checkpoint",
     "scatter",
 ]

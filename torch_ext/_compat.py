@@ -261,6 +261,11 @@ def shadows_finished_ranks(wrapper: DistributedDataParallel) -> bool:
     return False
 
 
+def fused_sgd_is_right(parameter: Tensor) -> bool:
+    """On the CPU, 2.11 gets 16-bit parameters wrong, and 2.16 is known to get them right."""
+    return _RELEASE >= (2, 16) or not parameter.is_cpu or parameter.element_size() > 2
+
+
 def step_without_hooks(optimizer: Optimizer, closure: Callable[[], Tensor]) -> None:
     step: Any = type(optimizer).step
     if isinstance(optimizer, torch.optim.LBFGS):  # it keeps a list of its own
