@@ -16,6 +16,7 @@ from torch_ext._clip_grad import clip_grad_norm_
 from torch_ext._fc_softmax import fc_softmax_loss
 from torch_ext._head import DistributedFCSoftmax
 from torch_ext._library import cmake_prefix_path, empty_cache, library_path
+from torch_ext._lm_head.fuse import fuse_lm_head
 from torch_ext._minmax import maximum, maximum_grad, minimum, minimum_grad
 from torch_ext._scatter import scatter
 from torch_ext._shards.gather import full_state_dict
@@ -33,6 +34,7 @@ __all__ = [
     "exclude_from_ddp",
     "fc_softmax_loss",
     "full_state_dict",
+    "fuse_lm_head",
     "library_path",
     "load_checkpoint",
     "maximum",

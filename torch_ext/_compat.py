@@ -217,6 +217,10 @@ def is_unwritten(tensor: Tensor) -> bool:
     return tensor._version == 0
 
 
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def local_part(tensor: Any) -> Tensor:
     """A DTensor's own memory, outside autograd. A plain tensor is its own."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -243,6 +247,10 @@ def ignore_in_ddp(model: nn.Module, names: Iterable[str]) -> None:
     ignored = {each for name in names for each in (name, name if "." in name else f".{name}")}
     ignored.update(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def shadows_finished_ranks(wrapper: DistributedDataParallel) -> bool:
