@@ -87,7 +87,7 @@ def load_whole(path, model, optimizer):
     safetensors.torch.load_model(model, path)
     optimizer.load_state_dict(torch.load(path.with_suffix(".pt")))
     for value in optimizer.state[getattr(model, "module", model).head.weight].values():
-        assert value.untyped_storage().nbytes() == value.nbytes
+        assert not torch.is_tensor(value) or value.untyped_storage().nbytes() == value.nbytes
 
 
 ROUTES = [

@@ -25,6 +25,7 @@ from torch_ext._shards.gather import model_state
 from torch_ext._shards.mark import fingerprint, is_head, mark_of
 from torch_ext._shards.marking import mark_heads
 from torch_ext._shards.optimizers import is_per_class
+from torch_ext._shards.sparse import as_dense
 
 
 @dataclass
@@ -110,7 +111,7 @@ def take_apart(model: nn.Module, optimizers: Sequence[Optimizer]) -> Entries:
                         if is_shard and not is_dtensor(value):
                             raise _refuse_state(optimizer, name, key)
                         arrays.append(key)
-                        entries.tensors[f"{prefix}/{key}"] = value
+                        entries.tensors[f"{prefix}/{key}"] = as_dense(value)
                         continue
                     others[key] = value
                     if is_shard and len(parameter) > 0:
@@ -238,7 +239,9 @@ class Restoration:
                     )
                     if layout.shape == whole.shape:
                         state[key] = self._stage(entry, parameter)
-                    elif mark_of(parameter) is None:
+                    elif mark_of(parameter) is None or (
+                        is_dtensor(parameter) and layout.shape == whole.shape[:1]
+                    ):
                         state[key] = self._stage(entry, layout)
                     elif is_per_class(whole, layout) and not is_dtensor(parameter):
                         rows = layout.new_empty(len(parameter), *layout.shape[1:])

@@ -166,6 +166,12 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values of a sparse tensor, as they lie in memory."""
+    with subclasses_as_plain():
+        return tensor._indices(), tensor._values()
+
+
 def is_foreach_norm(function: object) -> bool:
     return function is torch._foreach_norm
 
@@ -242,15 +248,33 @@ FSDP1_MODULE = "_fsdp_wrapped_module"
 _ended_joins: WeakKeyDictionary[nn.Module, object] = WeakKeyDictionary()
 
 
+def names_in_ddp(names: Iterable[str]) -> set[str]:
+    """In some places DDP writes the root's own tensors with a leading dot."""
+    return {each for name in names for each in (name, name if "." in name else f".{name}")}
+
+
 def ignore_in_ddp(model: nn.Module, names: Iterable[str]) -> None:
-    # In some places DDP writes the root's own tensors with a leading dot.
-    ignored = {each for name in names for each in (name, name if "." in name else f".{name}")}
-    ignored.update(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    ignored = names_in_ddp(names).union(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def expect_sparse_in_ddp(wrapper: DistributedDataParallel, parameters: list[Tensor]) -> None:
+    """Left to itself, DDP expects sparse gradients only from embeddings."""
+    vars(wrapper)["_build_params_for_reducer"] = functools.partial(
+        _parameters_for_reducer, wrapper, parameters
+    )
+
+
+def _parameters_for_reducer(wrapper: Any, sparse: list[Tensor]) -> tuple[list[Tensor], list[bool]]:
+    parameters, expected = type(wrapper)._build_params_for_reducer(wrapper)
+    added = set(sparse)
+    return parameters, [
+        was or each in added for each, was in zip(parameters, expected, strict=True)
+    ]
 
 
 def shadows_finished_ranks(wrapper: DistributedDataParallel) -> bool:

@@ -17,6 +17,7 @@ from torch_ext._shards.counts import COUNTS, counts_of, set_counts, take_saved_c
 from torch_ext._shards.loading import own_part
 from torch_ext._shards.mark import layout_of, make_record, mark_of
 from torch_ext._shards.marking import mark_head
+from torch_ext._shards.sparse import allow_stock_clipping
 from torch_ext._shards.wrappers import early_heads
 
 SHARDS = "weight", "bias"
@@ -149,6 +150,10 @@ class ShardedLayer(nn.Module):
                 setattr(self, name, counts.to(device))
         if self.group_size > 1:
             mark_head(self).averaged |= self._is_averaged
+        elif getattr(self, "sparse", False):
+            for shard in self.weight, self.bias:
+                if isinstance(shard, nn.Parameter):
+                    allow_stock_clipping(shard)
 
     @kept_when_scripted
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -178,10 +183,12 @@ class ShardedLayer(nn.Module):
         super().__setattr__(name, value)
         if name in SHARDS:
             self._is_averaged |= self._is_under_fsdp(value)
+        if name in (*SHARDS, "sparse") and "weight" in self._parameters:
             self._follow_parameters()
         if name == "_is_hf_initialized" and self._is_blank:
             # Transformers' from_pretrained is done, and has left empty what its file lacked.
-            missing = [each for each in self.parameters(False) if not hasattr(each, name)]
+            shards = [each for key, each in self.named_parameters(recurse=False) if key in SHARDS]
+            missing = [each for each in shards if not hasattr(each, name)]
             self._draw([each for each in missing if is_unwritten(each)])
 
     def _is_under_fsdp(self, shard: Any) -> bool:

@@ -3,6 +3,7 @@
     mark        what a Parameter carries to say that it is a shard
     marking     puts it there, with the hooks that follow from it
     gradient    its gradient, whose norm covers all ranks
+    sparse      that gradient's norm, if it lists only some rows
     state       its entry in a state dict, which cannot be saved by one rank alone
     loading     this rank's part of such an entry
     counts      the entries of a head that samples, which a state may lack

@@ -14,10 +14,12 @@ from torch_ext import _compat
 from torch_ext._agreement import agree, shard_size
 from torch_ext._dtensors import is_dtensor, to_whole
 from torch_ext._shards.mark import Mark, mark_of
+from torch_ext._shards.sparse import GradientSubclass, give_norm, summed_rows
 
 _REFUSED_COLLECTIVES = {"all_reduce", "all_reduce_coalesced", "broadcast", "reduce"}
 _RESHAPES = {"flatten", "ravel", "reshape", "squeeze", "t", "unsqueeze", "view"}
 _SLICES = {"__getitem__", "narrow"}
+_DENSE_FORMS = {"_values", "to_dense", "values"}
 _JOINS = {"cat", "concat", "flatten_dense_tensors"}
 _PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}
 _QUOTIENTS = {"div", "div_", "__truediv__", "__itruediv__"}
@@ -32,7 +34,7 @@ class _History:
     overwritten: bool = False
 
 
-class ShardGradient(Tensor):
+class ShardGradient(GradientSubclass):
     """An ordinary tensor, but for three things.
 
     The norm that PyTorch's clipping takes covers all ranks. A collective that would mix it with
@@ -54,12 +56,6 @@ class ShardGradient(Tensor):
             if torch.compiler.is_compiling():
                 return _call_with_whole_norms(func, args, kwargs or {})
             return _call(func, args, kwargs or {})
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(Tensor).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.as_subclass(Tensor).clone()
 
 
 _latest_mark: weakref.ref[Mark] | None = None
@@ -93,7 +89,7 @@ class _OnGradient:
 
 
 def _is_ours(hook: object) -> bool:
-    return hook is _after_accumulation or isinstance(hook, _OnGradient)
+    return hook in (_after_accumulation, give_norm) or isinstance(hook, _OnGradient)
 
 
 @_compat.never_compiled
@@ -136,7 +132,7 @@ def note_use(grad: Tensor, mark: Mark) -> None:
     if history.scale is not None:
         mark.note_gradient_scale(history.scale)
     if (history.overwritten or not known) and grad.dim() == 2:  # the weight's is enough to tell
-        mark.note_suspect(grad)
+        mark.note_suspect(_compat.sparse_parts(grad)[1] if grad.is_sparse else grad)
     history.scale, history.overwritten = None, False
 
 
@@ -177,6 +173,13 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _pass_on(name: str, source: ShardGradient, result: Tensor) -> None:
     """What holds the same elements, or a function of each, is a shard's gradient too."""
+    if source.is_sparse != result.is_sparse:
+        if name in _DENSE_FORMS:
+            history = copy.copy(source.history) if name == "to_dense" else source.history
+            _convert(result, source.mark, history)
+        return
+    if name == "new":  # by which SparseAdam makes its updates, unless it has no rows
+        return
     is_joined = name in _JOINS
     if is_joined or name in _RESHAPES or (result.shape == source.shape and name not in _SLICES):
         is_alias = _compat.share_memory(result, source)
@@ -252,6 +255,7 @@ def _foreach_norm(
 def norm_over_ranks(grad: Tensor, mark: Mark, ord: float, dtype: torch.dtype | None) -> Tensor:
     """The norm of the whole gradient, of which `grad` is this rank's shard."""
     layout, dtype = mark.layout, dtype or grad.dtype
+    grad = summed_rows(grad) if grad.is_sparse else grad
     agree("the gradient's norm", layout, grad.new_empty(0), grad.new_empty(0), 0, 0, "")
     own = torch.linalg.vector_norm(grad, ord, dtype=dtype) if grad.numel() else grad.new_zeros(())
     own = own.to(torch.promote_types(dtype, torch.float32))

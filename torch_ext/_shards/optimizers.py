@@ -19,6 +19,7 @@ from torch_ext._shards import gradient, replicas
 from torch_ext._shards.coupling import couples_rows
 from torch_ext._shards.loading import own_part
 from torch_ext._shards.mark import Mark, mark_of
+from torch_ext._shards.sparse import as_dense
 
 _accepted: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
 
@@ -87,7 +88,7 @@ def _describe_shards(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, 
 
     for shard, mark, key in _shard_states(optimizer, packed):
         packed["state"][key] = {
-            name: state_of(mark, value) if is_per_class(shard, value) else value
+            name: state_of(mark, as_dense(value)) if is_per_class(shard, value) else value
             for name, value in packed["state"][key].items()
         }
     return packed
@@ -118,7 +119,7 @@ def _take_own_parts(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, A
                     f"but got {len(value)}. Save it with te.full_state_dict or te.save_checkpoint"
                 )
         if shard.dim() == 2:  # the weight's state is enough to tell
-            mark.note_suspect(bare[0] if bare else None)
+            mark.note_suspect(as_dense(bare[0]) if bare else None)
     return packed
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_ext import _compat, _groups
-from torch_ext._shards.mark import Head, mark_of, sharded_heads
+from torch_ext._shards.mark import Head, is_head, mark_of, sharded_heads
 from torch_ext._shards.marking import mark_heads
 from torch_ext._shards.replicas import live_wrappers, synced_parameters
 
@@ -70,8 +70,30 @@ def _on_new_submodule(wrapper: nn.Module, name: str, model: nn.Module | None) ->
             )
         mark.averaged = True
     for head in early_heads:
-        head._is_averaged |= any(parameter in synced for parameter in head.parameters())
+        head._is_averaged |= all(parameter in synced for parameter in head.parameters())
+    _admit_sparse_gradients(wrapper, model)
     live_wrappers.add(wrapper)
+
+
+def _admit_sparse_gradients(wrapper: DistributedDataParallel, model: nn.Module) -> None:
+    heads: list[Head] = list(filter(is_head, model.modules()))
+    sparse = {
+        shard: None
+        for head in heads
+        if getattr(head, "sparse", False)
+        for shard in (head.weight, head.bias)
+        if shard is not None
+    }
+    if not sparse:
+        return
+    trained = [each for each in synced_parameters(wrapper, model) if each.requires_grad]
+    if wrapper.process_group.size() == 1 and any(each not in sparse for each in trained):
+        # There is nothing to average, and NCCL would refuse a sparse tensor.
+        named = model.named_parameters(remove_duplicate=False)
+        names = (name for name, each in named if each in sparse)
+        wrapper.parameters_to_ignore.update(_compat.names_in_ddp(names))
+    else:
+        _compat.expect_sparse_in_ddp(wrapper, list(sparse))
 
 
 def _on_new_parameter(module: nn.Module, name: str, parameter: Tensor) -> None:
