@@ -6,7 +6,7 @@ import os
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -27,6 +27,15 @@ OBJECTS = "objects"
 # Among those, the checksum of the index's other tensors. It ties the index to the data, which
 # would fit as well under another dtype of the same size. Release 0.2.0 did not write it.
 INDEX_DIGEST = "index_crc32"
+
+
+class PartialLoad(NamedTuple):
+    """The saved `extra`, and the keys that were left out, each with its optimizer state."""
+
+    extra: Any
+    missing_keys: list[str]  # from the checkpoint
+    unexpected_keys: list[str]  # by the model
+    mismatched_keys: list[str]  # in shape, or for an optimizer's entries in kind
 
 
 def save_checkpoint(
@@ -90,12 +99,19 @@ def save_checkpoint(
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    strict: bool = True,
 ) -> Any:
     """Loads what `save_checkpoint` wrote, and returns its `extra`. All ranks call it together.
 
     The number of ranks, and DDP or torch.compile wrappers, may differ from the saving job's. If any
     rank fails, all raise and nothing has changed. No code from the checkpoint is run.
+
+    With `strict=False` it loads the entries that match in name and shape, and leaves the rest of
+    the model and its optimizer state as they are. It then returns the named tuple
+    `(extra, missing_keys, unexpected_keys, mismatched_keys)`.
     """
     from torch_ext._checkpoint_files import Reader  # a slow import
 
@@ -103,29 +119,50 @@ def load_checkpoint(
     restoration: Restoration | None = None
     objects: dict[str, Any] = {}
 
-    def read() -> tuple[set[str], set[str]]:
+    def read() -> tuple[set[str], ...]:
         nonlocal restoration, objects
         optimizers = _as_list(optimizer)
         reader = Reader(root, index.parse(index_text, root))
         objects = _read_objects(reader)
-        restoration = Restoration(model, optimizers, reader.layouts, objects)
+        restoration = Restoration(model, optimizers, reader.layouts, objects, strict)
         reader.fill(restoration.tensors)
         wanted = ("model/", "optimizer") if optimizers else "model/"
         names = [*reader.layouts, *objects]
-        return {name for name in names if name.startswith(wanted)}, restoration.used
+        saved = {name for name in names if name.startswith(wanted)}
+        return saved, restoration.used, restoration.missing, restoration.mismatched
 
     with contextlib.ExitStack() as stack:
         # All ranks get rank 0's index, as another job may replace it at any moment.
         index_text = ranks.on_first(lambda: stack.enter_context(held_index(root)))
-        saved, used = zip(*ranks.on_all(read), strict=True)
-    if left := sorted(saved[0].difference(*used)):
+        by_rank = zip(*ranks.on_all(read), strict=True)
+    saved, used, missing, mismatched = (set().union(*names) for names in by_rank)
+    left = sorted(saved - used)
+    shares_a_name = any(name.startswith("model/") for name in saved & used)
+    if left and (strict or not shares_a_name):
         raise ValueError(
             f"load_checkpoint: the checkpoint has {len(left)} entries that have no place here, "
             f"such as {', '.join(left[:3])}"
         )
     assert restoration is not None
     restoration.apply()
-    return objects["extra"]
+    if strict:
+        return objects["extra"]
+    left_out = {*missing, *left, *mismatched}
+    return PartialLoad(
+        objects["extra"], *(_keys(names, left_out) for names in (missing, left, mismatched))
+    )
+
+
+def _keys(names: Iterable[str], left_out: set[str]) -> list[str]:
+    """Model entries go by their keys in a state dict, and stand for their optimizer state too."""
+    keys = set()
+    for name in names:
+        owner, key = name.split("/")[:2]
+        if owner == "model":
+            keys.add(name.removeprefix("model/"))
+        elif f"model/{key}" not in left_out:
+            keys.add(f"{owner}/{key}")
+    return sorted(keys)
 
 
 def _as_list(optimizer: Optimizers) -> list[Optimizer]:

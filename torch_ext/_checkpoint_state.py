@@ -20,9 +20,9 @@ from torch.optim import Optimizer
 from torch_ext._compat import CHECKPOINTED_MODULE, COMPILED_MODULE, as_stock_dtensor, local_part
 from torch_ext._dtensors import is_dtensor
 from torch_ext._head_layer import NOT_STATE
-from torch_ext._shards.counts import COUNTS
+from torch_ext._shards.counts import COUNTS, counts_of, set_counts
 from torch_ext._shards.gather import model_state
-from torch_ext._shards.mark import fingerprint, is_head, mark_of
+from torch_ext._shards.mark import Head, fingerprint, is_head, mark_of
 from torch_ext._shards.marking import mark_heads
 from torch_ext._shards.optimizers import is_per_class
 from torch_ext._shards.sparse import as_dense
@@ -46,6 +46,13 @@ def _unwrapped(model: nn.Module, key: str) -> str:
             parts.append(part)
         owner = getattr(owner, part, None)
     return ".".join(parts)
+
+
+def _heads(model: nn.Module) -> dict[str, Head]:
+    """By what the names of their entries start with."""
+    modules = model.named_modules(remove_duplicate=False)
+    prefixes = {f"{path}.".lstrip("."): module for path, module in modules if is_head(module)}
+    return {f"model/{_unwrapped(model, prefix)}": head for prefix, head in prefixes.items()}
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
@@ -83,11 +90,18 @@ def _whole(parameter: Tensor, values: Tensor) -> Tensor:
     return as_stock_dtensor(state_of(mark, values))
 
 
+def _whole_shape(value: Tensor) -> torch.Size:
+    return _whole(value, value.detach()).shape
+
+
 def take_apart(model: nn.Module, optimizers: Sequence[Optimizer]) -> Entries:
     entries = Entries()
     for key, value in model_state(model).items():
         kind = entries.tensors if isinstance(value, Tensor) else entries.objects
         kind[f"model/{_unwrapped(model, key)}"] = value
+    for prefix, head in _heads(model).items():  # one from a TorchScript file lists no counts
+        for name, counts in counts_of(head).items():
+            entries.tensors[prefix + name] = _whole(counts, counts)
     for key, shard in model.named_parameters():
         # Of the heads that several groups hold under one name, only one is saved.
         if (mark := mark_of(shard)) and not mark.averaged and shard.dim() == 2:
@@ -132,7 +146,10 @@ def take_apart(model: nn.Module, optimizers: Sequence[Optimizer]) -> Entries:
 
 
 class Restoration:
-    """Checks saved entries against a model, and holds what is read until all of it is there."""
+    """Checks saved entries against a model, and holds what is read until all of it is there.
+
+    Unless it is `strict`, it passes over entries that are `missing` or `mismatched`.
+    """
 
     def __init__(
         self,
@@ -140,8 +157,9 @@ class Restoration:
         optimizers: Sequence[Optimizer],
         layouts: dict[str, Tensor],
         objects: dict[str, Any],
+        strict: bool,
     ) -> None:
-        self._layouts, self._objects = layouts, objects
+        self._layouts, self._objects, self._strict = layouts, objects, strict
         # Version 0.2.0 left activation checkpointing's part in the names of an optimizer's entries.
         self._saved_names = {
             name.replace(f"{CHECKPOINTED_MODULE}.", ""): name for name in layouts | objects
@@ -150,6 +168,8 @@ class Restoration:
         self._steps: list[Callable[[], object]] = []
         self.tensors: dict[str, Tensor] = {}  # for the caller to fill
         self.used: set[str] = set()
+        self.missing: set[str] = set()
+        self.mismatched: set[str] = set()
         self._plan_model(model)
         for index, optimizer in enumerate(optimizers):
             self._plan_optimizer(f"optimizer{index}", optimizer, _names(model, optimizer))
@@ -165,6 +185,18 @@ class Restoration:
             raise ValueError(f"the checkpoint has no {name}")
         self.used.add(name)
         return entries[name]
+
+    def _passes_over(self, entries: dict[str, Any], name: str, value: Any = None) -> bool:
+        if self._strict:
+            return False
+        if self._saved_names.get(name) not in entries:
+            self.missing.add(name)
+        elif isinstance(value, Tensor) and self._saved(entries, name).shape != _whole_shape(value):
+            self.mismatched.add(name)
+        return self._is_left_out(name)
+
+    def _is_left_out(self, name: str) -> bool:
+        return name in self.missing or name in self.mismatched
 
     def _stage(self, name: str, like: Tensor, shard: Tensor | None = None) -> Tensor:
         """Room for this rank's part of a saved tensor, in the layout of `like`."""
@@ -182,75 +214,98 @@ class Restoration:
 
     def _plan_model(self, model: nn.Module) -> None:
         state = model.state_dict(keep_vars=True)
+        heads = _heads(model)
+        # Version 0.2.0 saved NOT_STATE for a scripted head, which has its own.
+        apart = {prefix + name for prefix in heads for name in (*NOT_STATE, *COUNTS)}
+        self.used |= apart
         self._steps.append(functools.partial(model.load_state_dict, state))
-        for path in (path for path, module in model.named_modules() if is_head(module)):
-            for attribute in *NOT_STATE, *COUNTS:
-                key = f"{path}.{attribute}".lstrip(".").replace(f"{CHECKPOINTED_MODULE}.", "")
-                name = f"model/{_unwrapped(model, key)}"
-                # Version 0.2.0 saved the first two for a scripted head, which has its own.
-                if attribute in NOT_STATE or key not in state:
-                    self.used.add(name)
-                elif name not in self._layouts:
-                    del state[key]
         for key, value in state.items():
-            name = f"model/{_unwrapped(model, key)}"
-            if name in self.used:
+            name, is_tensor = f"model/{_unwrapped(model, key)}", isinstance(value, Tensor)
+            entries = self._layouts if is_tensor else self._objects
+            if name in apart or self._passes_over(entries, name, value):
                 continue
-            if not isinstance(value, Tensor):
-                state[key] = self._saved(self._objects, name)
+            if not is_tensor:
+                state[key] = self._saved(entries, name)
             elif value.is_meta:
                 raise ValueError(f"{name} is on the meta device. Call model.to_empty() first")
-            elif mark := mark_of(
-                value
-            ):  # a traced or loaded head's load_state_dict is the stock one
-                whole: Any = self._stage(name, value)
-                part = whole if is_dtensor(value) else whole.to_local()
-                self._steps.append(functools.partial(value.copy_, part))
+            elif mark := mark_of(value):  # a traced or loaded head has the stock load_state_dict
+                self._copy_later(name, value)
                 self._steps.append(functools.partial(mark.note_loaded, None))
             else:
                 state[key] = self._stage(name, value)
+        for prefix, head in heads.items():
+            self._plan_counts(head, prefix)
+
+    def _copy_later(self, name: str, target: Tensor) -> None:
+        whole = self._stage(name, target)
+        part = whole if is_dtensor(target) else local_part(whole)
+        self._steps.append(functools.partial(target.copy_, part))
+
+    def _plan_counts(self, head: Head, prefix: str) -> None:
+        """They go with the weight, and start afresh if the checkpoint has none."""
+        if self._is_left_out(f"{prefix}weight"):
+            return
+        self._steps.append(functools.partial(set_counts, head, None))
+        for name, counts in counts_of(head).items():
+            if prefix + name in self._layouts:
+                self._copy_later(prefix + name, counts)
 
     def _plan_optimizer(self, label: str, optimizer: Optimizer, names: list[list[str]]) -> None:
         _check_kind(optimizer)
-        kind = type(optimizer).__name__
+        present = {} if self._strict else optimizer.state_dict()["state"]
         states: dict[int, Any] = {}
         groups = []
         number = 0
         for place, (group, members) in enumerate(zip(optimizer.param_groups, names, strict=True)):
             options = group
             for parameter, name in zip(group["params"], members, strict=True):
-                record = self._saved(self._objects, f"{label}/{name}")
-                if record["kind"] != kind:
-                    raise ValueError(
-                        f"expected the state of {kind}, but the checkpoint has {record['kind']}'s"
-                    )
-                if record["group"] != place:
-                    raise ValueError(
-                        f"expected {name} in parameter group {place}, but the checkpoint has it in "
-                        f"group {record['group']}"
-                    )
-                options = record["settings"]
-                state = dict(record["others"])
-                for key in record["arrays"]:
-                    entry = f"{label}/{name}/{key}"
-                    layout, whole = (
-                        self._saved(self._layouts, entry),
-                        self._layouts[f"model/{name}"],
-                    )
-                    if layout.shape == whole.shape:
-                        state[key] = self._stage(entry, parameter)
-                    elif mark_of(parameter) is None or (
-                        is_dtensor(parameter) and layout.shape == whole.shape[:1]
-                    ):
-                        state[key] = self._stage(entry, layout)
-                    elif is_per_class(whole, layout) and not is_dtensor(parameter):
-                        rows = layout.new_empty(len(parameter), *layout.shape[1:])
-                        state[key] = self._stage(entry, rows, parameter)
-                    else:
-                        raise _refuse_state(optimizer, name, key)
+                state = present.get(number)
+                if record := self._record(label, name, optimizer, place):
+                    options = record["settings"] if record["group"] == place else options
+                    state = dict(record["others"])
+                    for key in record["arrays"]:
+                        state[key] = self._stage_state(label, name, key, optimizer, parameter)
                 if state:
                     states[number] = state
                 number += 1
             groups.append({**options, "params": list(range(number - len(members), number))})
         packed = {"state": states, "param_groups": groups}
         self._steps.append(functools.partial(optimizer.load_state_dict, packed))
+
+    def _record(self, label: str, name: str, optimizer: Optimizer, place: int) -> Any:
+        """What was saved for one parameter besides arrays, or None if it is left out."""
+        entry, kind = f"{label}/{name}", type(optimizer).__name__
+        if self._is_left_out(f"model/{name}") or self._passes_over(self._objects, entry):
+            return None
+        record = self._saved(self._objects, entry)
+        if record["kind"] != kind and not self._strict:
+            self.mismatched.add(entry)
+            for key in record["arrays"]:
+                self._saved(self._layouts, f"{entry}/{key}")
+            return None
+        if record["kind"] != kind:
+            raise ValueError(
+                f"expected the state of {kind}, but the checkpoint has {record['kind']}'s"
+            )
+        if record["group"] != place and self._strict:
+            raise ValueError(
+                f"expected {name} in parameter group {place}, but the checkpoint has it in "
+                f"group {record['group']}"
+            )
+        return record
+
+    def _stage_state(
+        self, label: str, name: str, key: str, optimizer: Optimizer, parameter: Tensor
+    ) -> Tensor:
+        entry = f"{label}/{name}/{key}"
+        layout, whole = self._saved(self._layouts, entry), self._layouts[f"model/{name}"]
+        if layout.shape == whole.shape:
+            return self._stage(entry, parameter)
+        if mark_of(parameter) is None or (
+            is_dtensor(parameter) and layout.shape == whole.shape[:1]
+        ):
+            return self._stage(entry, layout)
+        if is_per_class(whole, layout) and not is_dtensor(parameter):
+            rows = layout.new_empty(len(parameter), *layout.shape[1:])
+            return self._stage(entry, rows, parameter)
+        raise _refuse_state(optimizer, name, key)

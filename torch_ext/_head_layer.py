@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,14 +13,16 @@ from torch_ext._agreement import Layout, class_range, shard_size, size_mistake
 from torch_ext._compat import is_unwritten, kept_when_scripted, local_part
 from torch_ext._dtensors import is_dtensor, is_mesh, splits_of
 from torch_ext._fc_softmax import refuse_learned
+from torch_ext._head_resizing import resize
 from torch_ext._shards.counts import COUNTS, counts_of, set_counts, take_saved_counts
 from torch_ext._shards.loading import own_part
-from torch_ext._shards.mark import layout_of, make_record, mark_of
+from torch_ext._shards.mark import SHARDS, layout_of, make_record, mark_of
 from torch_ext._shards.marking import mark_head
 from torch_ext._shards.sparse import allow_stock_clipping
 from torch_ext._shards.wrappers import early_heads
 
-SHARDS = "weight", "bias"
+Layer = TypeVar("Layer", bound="ShardedLayer")
+
 NOT_STATE = "shard", "class_weight"
 _NUMBERS = "label_smoothing", "z_loss", "softcap", "cosine_scale", "arc_margin", "cos_margin"
 
@@ -65,22 +67,28 @@ class ShardedLayer(nn.Module):
         self._is_averaged = False  # by a wrapper, with other ranks' copies of the same classes
         self._join(_groups.group_name(group if mesh is None else mesh.get_group()))
 
-        def parameter(*shape: int) -> nn.Parameter:
-            shard = torch.empty(
-                self.class_end - self.class_start, *shape, device=device, dtype=dtype
-            )
-            if mesh is not None:
-                from torch_ext._shards.state import on_mesh
-
-                shard = on_mesh(mesh, num_classes, shard)
-            return nn.Parameter(shard)
-
+        place = mesh, device, dtype
         self.weight: nn.Parameter
         self.bias: nn.Parameter | None
-        self.register_parameter("weight", parameter(in_features))
-        self.register_parameter("bias", parameter() if bias else None)
+        self.register_parameter("weight", self._empty_shard([in_features], *place))
+        self.register_parameter("bias", self._empty_shard([], *place) if bias else None)
         self._follow_parameters()
         self.reset_parameters()
+
+    def _empty_shard(self, row: list[int], mesh: Any, device: Any, dtype: Any) -> nn.Parameter:
+        shard = torch.empty(self.class_end - self.class_start, *row, device=device, dtype=dtype)
+        if mesh is not None:
+            from torch_ext._shards.state import on_mesh
+
+            shard = on_mesh(mesh, self.num_classes, shard)
+        return nn.Parameter(shard)
+
+    def resized(self: Layer, num_classes: int) -> Layer:
+        """A copy with more or fewer classes. All ranks call it together.
+
+        Classes keep their ids and vectors. New ones are drawn, and their `class_weight` is 1.
+        """
+        return resize(self, num_classes)
 
     def reset_parameters(self) -> None:
         """Draws the shard as `nn.Linear` would, from a random stream of its own."""
@@ -101,7 +109,7 @@ class ShardedLayer(nn.Module):
         self.class_counts = torch.zeros(classes, 2, dtype=torch.int32, device=device)
         self.counted_steps = torch.zeros((), dtype=torch.int64, device=device)
 
-    def _draw(self, shards: list[nn.Parameter]) -> None:
+    def _draw(self, shards: list[nn.Parameter], stream: int = 0) -> None:
         self._is_blank = self.weight.is_meta
         if self._is_blank or not shards:
             return
@@ -110,7 +118,7 @@ class ShardedLayer(nn.Module):
             place, places = place * count + index, places * count
         generator = None
         if places > 1:
-            seed = int(torch.randint(2**31, (), device="cpu")) + place
+            seed = int(torch.randint(2**31, (), device="cpu")) + place + stream * places
             generator = torch.Generator(self.weight.device).manual_seed(seed)
         bound = 1 / math.sqrt(self.in_features)
         for shard in shards:

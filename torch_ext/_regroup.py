@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torch_ext import _groups
-from torch_ext._head_layer import SHARDS, ShardedLayer
+from torch_ext._head_layer import ShardedLayer
 from torch_ext._shards.gather import gather
+from torch_ext._shards.mark import SHARDS
 
 
 def shard_early_heads(model: nn.Module) -> None:

@@ -14,6 +14,7 @@ from torch_ext._shards.meeting import meet_to_save
 
 # A DistributedFCSoftmax, or a scripted one, which keeps its attributes but not its class.
 Head = Any
+SHARDS = "weight", "bias"
 
 # The last fields of ShardRecord in csrc/fc_softmax/ranks/shard_record.h. As slices, they are
 # empty in the shorter record of an older TorchScript file.

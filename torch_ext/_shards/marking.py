@@ -43,7 +43,8 @@ def mark_head(head: Head) -> Mark:
 def mark_heads(model: nn.Module) -> None:
     """Marks those that came from a TorchScript file too, which have not run yet."""
     for head in sharded_heads(model):
-        if mark_of(head.weight) is None:
+        counts = getattr(head, "class_counts", None)
+        if mark_of(head.weight) is None or (counts is not None and mark_of(counts) is None):
             mark_head(head)
 
 
