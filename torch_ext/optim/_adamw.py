@@ -36,6 +36,11 @@ class AdamW(RowOptimizer):
 
     def _step_count(self, update: Update, fused: bool) -> Tensor:
         """A fused kernel reads it on the device. For the others the host does, without a wait."""
+        if not fused and update.weights.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{self._name}: the host counts this parameter's steps, which a CUDA graph would "
+                "not replay. Call step() outside the graph"
+            )
         state = self.state[update.parameter]
         device = update.weights.device if fused else "cpu"
         state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=device)
