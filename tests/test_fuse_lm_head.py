@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
 import torch_ext as te
@@ -65,6 +66,17 @@ def test_positional_labels_and_tuples():
     assert_close(ours[0], own[0])
     assert ours[1] is None
     assert len(ours) == len(own)
+
+
+def test_a_loss_function_of_ones_own():
+    def smoothed(logits, labels, vocab_size, **kwargs):
+        rows, target = logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        return F.cross_entropy(rows, target, label_smoothing=0.1)
+
+    models = twins(tiny("gemma2"))
+    for model in models:
+        model.loss_function = smoothed
+    assert_same_step(*models)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -334,6 +346,7 @@ CHANGES = {
     "writes to": hooked(lambda logits: logits.__imul__(2)),
     "varies by row": hooked(lambda logits: logits * torch.ones(logits.size(1), 1)),
     "backward hook": lambda model: model.lm_head.register_full_backward_hook(lambda *_: None),
+    "checkpointed": lambda model: model.set_output_embeddings(checkpoint_wrapper(model.lm_head)),
     "quantised": replaced(Quantised),
     "ByMatmul does not come from F.linear": replaced(ByMatmul),
     "multiplies a Packed": packed,

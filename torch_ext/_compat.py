@@ -258,6 +258,11 @@ def ignore_in_ddp(model: nn.Module, names: Iterable[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
 
 
+def put_submodule(parent: nn.Module, name: str, submodule: Any) -> None:
+    """Unlike setattr, it takes any object and runs no registration hooks."""
+    parent._modules[name] = submodule
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 

@@ -29,20 +29,25 @@ def run_with_lazy_logits(
     modules = [*modules[1:], *layer.modules()]
     if any(_compat.has_backward_hooks(each) for each in modules):
         call.refuse(f"`{path}` has a backward hook, which needs the logits' gradient")
+    if any(hasattr(each, _compat.CHECKPOINTED_MODULE) for each in modules):
+        call.refuse(f"`{path}` is checkpointed, so backward would build the logits")
 
-    # An attribute hides the submodule from forward alone: parameters() and hooks are as they were.
-    vars(parent)[name] = _LazyLayer(layer, call, any(is_fsdp_unit(each) for each in modules))
+    is_sharded = any(is_fsdp_unit(each) for each in modules)
+    _compat.put_submodule(parent, name, _LazyLayer(layer, call, is_sharded))
     try:
         output = forward()
     finally:
-        del vars(parent)[name]
+        _compat.put_submodule(parent, name, layer)
     if not call.has_loss:
         call.refuse(f"its loss is not a cross-entropy of the output of `{path}`")
     return output
 
 
 class _LazyLayer:
-    """Runs the layer's own code, adapters and hooks included, but for its widest products."""
+    """Runs the layer's own code, adapters and hooks included, but for its widest products.
+
+    All attributes are the layer's, so the model's `parameters()` and `modules()` stay as they are.
+    """
 
     def __init__(self, layer: Any, call: Call, is_sharded: bool) -> None:
         self._layer, self._call, self._is_sharded = layer, call, is_sharded

@@ -17,6 +17,8 @@ from torch_ext._lm_head.logits import LazyLogits
 SEQUENCES, TOKENS = 2, 8
 # Larger buffers are quantised weights or tables, which forward only reads.
 LARGEST_STATE = 1 << 20
+# In these a module keeps its submodules, buffers and hooks.
+_TABLES = dict, OrderedDict
 
 
 def can_run_alone(model: nn.Module) -> bool:
@@ -71,9 +73,8 @@ def _training_without_trace(model: nn.Module) -> Iterator[None]:
     """
     modes = {module: module.training for module in model.modules()}
     attributes = [vars(module) for module in modes]
-    tables = [each for table in attributes for each in table.values() if isinstance(each, dict)]
-    saved = [(table, dict(table)) for table in tables if type(table) in (dict, OrderedDict)]
-    saved_attributes = [(table, dict(table)) for table in attributes]
+    tables = [each for table in attributes for each in table.values() if type(each) in _TABLES]
+    saved = [(each, dict(each)) for each in attributes + tables]
     writes = {each: _compat.write_count(each) for each in model.parameters()}
     try:
         model.train()
@@ -86,9 +87,8 @@ def _training_without_trace(model: nn.Module) -> Iterator[None]:
     finally:
         # RWKV rescales its weights for each mode, and must not forget which they are in.
         if all(_compat.write_count(each) == count for each, count in writes.items()):
-            saved += saved_attributes
-        for table, contents in saved:
-            table.clear()
-            table.update(contents)
+            for table, contents in saved:
+                table.clear()
+                table.update(contents)
         for module, mode in modes.items():
             module.training = mode
