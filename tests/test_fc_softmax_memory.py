@@ -95,3 +95,23 @@ def test_weight_offsets_past_32_bits():
     spread = torch.empty_strided((300, 16), (stride, 1), dtype=torch.bfloat16)
     actual = evaluate(te.fc_softmax_loss, {**problem, "weight": spread.copy_(problem["weight"])})
     assert_near(actual, evaluate_exactly(problem), 2e-2)
+
+
+@pytest.mark.parametrize("options", [{}, ARCFACE])
+def test_the_default_takes_the_logits_of_one_block_of_rows(options):
+    problem = make_problem(4000, 64, 60_000, options)
+    peak = peak_bytes(lambda: evaluate(te.fc_softmax_loss, problem, scale=0.5), "cpu")
+    assert peak - problem["weight"].nbytes - problem["input"].nbytes < (8 << 20) + 256 * 60_000 * 4
+
+
+def test_backward_scales_the_finished_gradients_in_place():
+    problem = make_problem(600, 1024, 20_000)
+    weight = problem["weight"].requires_grad_()
+    loss = te.fc_softmax_loss(**problem)
+    assert peak_bytes(lambda: (loss / 3).backward(), "cpu") < weight.nbytes // 4
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_frozen_weight_takes_nothing_that_grows_with_the_classes(reduction):
+    problem = make_problem(1500, 64, 300_000, {"reduction": reduction})
+    assert peak_bytes(lambda: evaluate(te.fc_softmax_loss, problem, ["input"]), "cpu") < 20 << 20

@@ -89,14 +89,14 @@ def test_lists_of_options_grow_only_at_the_end(path):
     """This also pins the options that change nothing in one process."""
     for old, new in zip(internal_calls.load(path), internal_calls.record(), strict=False):
         assert old["op"] == new["op"]
-        for stored, made in zip(old["arguments"][-2:], new["arguments"][-2:], strict=True):
+        for stored, made in zip(*map(internal_calls.lists_of, (old, new)), strict=True):
             assert stored == made[: len(stored)]
 
 
-@pytest.mark.parametrize("reals_or_integers", [-2, -1], ids=["reals", "integers"])
-def test_recorded_calls_tell_all_options_apart(reals_or_integers):
-    lists = [call["arguments"][reals_or_integers] for call in internal_calls.record()]
-    assert all(a != b for a, b in itertools.combinations(zip(*lists, strict=True), 2))
+def test_recorded_calls_tell_all_options_apart():
+    calls = internal_calls.record()
+    for lists in zip(*map(internal_calls.lists_of, calls), strict=True):
+        assert all(a != b for a, b in itertools.combinations(zip(*lists, strict=True), 2))
 
 
 def test_missing_options_take_their_defaults_and_unknown_ones_are_refused():

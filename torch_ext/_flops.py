@@ -1,4 +1,4 @@
-"""Tells `FlopCounterMode` what the loss and `topk` cost.
+"""Tells `FlopCounterMode` what the loss, the log-probabilities and the rankings cost.
 
 They count as the `F.linear` that they replace, on the rows and classes that this rank works on.
 Logits that backward computes again do not count.
@@ -18,7 +18,8 @@ from torch_ext._groups import process_group
 
 _COUNTER = "torch.utils.flop_counter"
 # Places in the internal ops' lists, which stored programs rely on, so they never move.
-_UNIT_GRADS, _SAMPLE, _FIRST_SAVED = 4, 6, 2
+_UNIT_GRADS, _SAMPLE, _FINISHED, _FIRST_SAVED = 4, 6, 10, 2
+_ALL_LISTED, _FIRST_SAVED_OF_LOG_PROBS = 6, 3
 _REPLICATED_INPUT = 5
 
 
@@ -28,8 +29,13 @@ def _product(weight: Size, outputs: Sequence[Size], first: int = 0) -> int:
     return 2 * rows * weight[1] * (sampled or weight[0])
 
 
+def _matrices(gradients: Sequence[Size]) -> int:
+    """How many of the input's and the weight's there are. Unwanted ones are [0]."""
+    return sum(len(gradient) == 2 for gradient in gradients[:2])
+
+
 def _forward(input: Size, weight: Size, *_: Any, out_shape: Sequence[Size]) -> int:
-    return _product(weight, out_shape)
+    return (1 + _matrices(out_shape[_FINISHED:])) * _product(weight, out_shape)
 
 
 def _backward(
@@ -43,36 +49,48 @@ def _backward(
     *_: Any,
     out_shape: Sequence[Size],
 ) -> int:
-    matrices = sum(len(gradient) == 2 for gradient in out_shape)  # unwanted ones are [0]
-    return matrices * _product(weight, saved, _FIRST_SAVED)
+    if _matrices(saved[_FINISHED - _FIRST_SAVED :]):
+        return 0
+    return _matrices(out_shape) * _product(weight, saved, _FIRST_SAVED)
 
 
-def _topk(input: Size, weight: Size, *_: Any, out_shape: Sequence[Size]) -> int:
-    return 2 * input[0] * weight[0] * weight[1]
+def _log_probs(input: Size, weight: Size, *_: Any, out_shape: Sequence[Size]) -> int:
+    return 2 * out_shape[_ALL_LISTED][0] * weight[0] * weight[1]
 
 
-def _sharded_topk(
+def _log_probs_backward(
+    incoming: Size,
     input: Size,
     weight: Size,
     bias: Size | None,
-    shard: Size,
-    group: str,
-    rank_rows: int,
-    reals: list[float],
-    integers: list[int],
+    saved: Sequence[Size],
     *_: Any,
     out_shape: Sequence[Size],
 ) -> int:
-    senders = 1 if integers[_REPLICATED_INPUT] else process_group(group).size()
-    return 2 * senders * rank_rows * weight[0] * weight[1]
+    rows = saved[_ALL_LISTED - _FIRST_SAVED_OF_LOG_PROBS][0]
+    return _matrices(out_shape) * 2 * rows * weight[0] * weight[1]
+
+
+def _ranking(input: Size, weight: Size, *others: Any, out_shape: object) -> int:
+    """Of topk and target_rank, whose tensors are followed by the same arguments."""
+    place = next(place for place, other in enumerate(others) if isinstance(other, str))
+    group, rank_rows, _, integers = others[place : place + 4]
+    senders = process_group(group).size() if group and not integers[_REPLICATED_INPUT] else 1
+    return 2 * (senders * rank_rows if senders > 1 else input[0]) * weight[0] * weight[1]
 
 
 def _register(counter: ModuleType) -> None:
-    ops, formula_for = torch.ops.torch_ext, counter.register_flop_formula
-    formula_for([ops._fc_softmax_forward, ops._sharded_fc_softmax_forward])(_forward)
-    formula_for([ops._fc_softmax_backward, ops._sharded_fc_softmax_backward])(_backward)
-    formula_for(ops._fc_topk)(_topk)
-    formula_for(ops._sharded_fc_topk)(_sharded_topk)
+    formulas = {
+        "fc_softmax_forward": _forward,
+        "fc_softmax_backward": _backward,
+        "fc_log_probs_forward": _log_probs,
+        "fc_log_probs_backward": _log_probs_backward,
+        "fc_topk": _ranking,
+        "fc_target_rank": _ranking,
+    }
+    for name, formula in formulas.items():
+        ops = [getattr(torch.ops.torch_ext, prefix + name) for prefix in ("_", "_sharded_")]
+        counter.register_flop_formula(ops)(formula)
 
 
 class _RegisterOnImport:

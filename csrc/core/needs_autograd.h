@@ -4,6 +4,8 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
+
 namespace torch_ext {
 
 // False where an op may skip its autograd function, which costs more than a small kernel. A
@@ -11,6 +13,11 @@ namespace torch_ext {
 inline bool needs_autograd(const at::Tensor& tensor) {
   return (tensor.requires_grad() && c10::GradMode::is_enabled()) ||
          tensor._fw_grad(/*level=*/0).defined();
+}
+
+inline bool any_needs_autograd(std::initializer_list<std::optional<at::Tensor>> tensors) {
+  return std::ranges::any_of(tensors,
+                             [](const auto& tensor) { return tensor && needs_autograd(*tensor); });
 }
 
 // torch.func cannot run a C++ autograd function, and its own refusal names no op.

@@ -27,6 +27,20 @@ void define_internal_op(torch::Library& library, const char* name, const char* s
   }
 }
 
+inline void call_below_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  op.callBoxed(stack);
+}
+
+// For an op whose results have no gradient.
+inline void detach_results(torch::Library& library, const char* name) {
+  for (const std::string& full_name : internal_names(name)) {
+    library.impl(full_name.c_str(),
+                 torch::dispatch(c10::kAutograd,
+                                 torch::CppFunction::makeFromBoxedFunction<&call_below_autograd>()));
+  }
+}
+
 // Handles on both names. Keep it in a static.
 template <class Function>
 class InternalOp {

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "core/kernel.h"
 
@@ -21,7 +22,24 @@ enum class Phase : uint8_t { Forward, Backward };
 constexpr int64_t kElsewhere = -1;
 constexpr int64_t kIgnored = -2;
 
-// What the formulas need of the options. Zero turns each one off.
+// The options of a cosine head that may be tensors, for one row. Their gradients have this form
+// too.
+template <class A>
+struct Margins {
+  A scale;
+  A arc;
+  A cos;
+
+  TE_HOST_DEVICE bool is_valid() const {
+    constexpr A kMost = std::numeric_limits<A>::max();
+    return scale > 0 && scale <= kMost && std::abs(arc) <= A(std::numbers::pi / 2) &&
+           std::abs(cos) <= kMost;
+  }
+};
+constexpr int64_t kMarginsFields = 3;
+
+// What the formulas need of the options. Zero turns each of the first six off. The temperature is
+// in softcap, cosine_scale and dot_scale already.
 struct Formula {
   double label_smoothing = 0;
   double z_loss = 0;
@@ -29,8 +47,20 @@ struct Formula {
   double cosine_scale = 0;
   double arc_margin = 0;
   double cos_margin = 0;
+  double dot_scale = 1;  // without cosine_scale, logit = softcap(dot_scale * dot product + bias)
+  bool entropy = false;  // whether RowStats::entropy_sum and RowGrad::entropy are used
 
-  // Whether the slope of the target's logit depends on the vectors.
+  // What multiplies the dot products, of unit vectors under cosine_scale.
+  TE_HOST_DEVICE double scale() const { return cosine_scale != 0 ? cosine_scale : dot_scale; }
+
+  // `by_row` is null, or holds Margins that replace the numbers above. cosine_scale is then 1.
+  template <class A>
+  TE_HOST_DEVICE Margins<A> margins(const void* by_row, int64_t row) const {
+    if (by_row != nullptr) return static_cast<const Margins<A>*>(by_row)[row];
+    return {A(scale()), A(arc_margin), A(cos_margin)};
+  }
+
+  // Whether the slope of the target's logit depends on the vectors. If not, it is dot_scale.
   TE_HOST_DEVICE bool bends_target() const { return softcap != 0 || cosine_scale != 0; }
 };
 
@@ -46,15 +76,17 @@ constexpr A kMasked = -std::numeric_limits<A>::infinity();
 template <class A>
 constexpr A kWeightScale = A(0x1p-32);
 
-// A row's logits over some set of classes. The first four fields leave the target out.
+// A row's logits over some set of classes. The first five fields leave out the target, and the
+// classes in the row's list.
 template <class A>
 struct RowStats {
   A max = kLowest<A>;
-  A exp_sum = 0;  // of exp(logit - max)
+  A exp_sum = 0;  // of exp(logit - max), each times its class's sampling correction
   // These two serve label smoothing. A plain sum of large logits would lose their differences.
-  A gap_sum = 0;     // of scaled class weight * (max - logit)
-  A weight_sum = 0;  // of the scaled class weights
-  A target = 0;      // the target's logit, or zero if it is in another set
+  A gap_sum = 0;      // of scaled class weight * (max - logit)
+  A weight_sum = 0;   // of the scaled class weights
+  A entropy_sum = 0;  // of exp(logit - max) * (max - logit)
+  A target = 0;       // the target's logit, or zero if it is in another set
   A target_without_margin = 0;
 
   // gap_sum, measured from a maximum that is at least `max`.
@@ -62,8 +94,15 @@ struct RowStats {
     return weight_sum != 0 ? gap_sum + weight_sum * (larger - max) : gap_sum;
   }
 
+  // The same for entropy_sum.
+  TE_HOST_DEVICE A entropy_sum_at_max(A larger) const {
+    const A decay = std::exp(max - larger);
+    return decay != 0 ? (entropy_sum + exp_sum * (larger - max)) * decay : 0;
+  }
+
   TE_HOST_DEVICE void merge(const RowStats& other) {
     const A larger = other.max > max ? other.max : max;
+    entropy_sum = entropy_sum_at_max(larger) + other.entropy_sum_at_max(larger);
     exp_sum = exp_sum * std::exp(max - larger) + other.exp_sum * std::exp(other.max - larger);
     gap_sum = gap_sum_at_max(larger) + other.gap_sum_at_max(larger);
     max = larger;
@@ -72,18 +111,19 @@ struct RowStats {
     target_without_margin += other.target_without_margin;
   }
 };
-constexpr int64_t kRowStatsFields = 6;
+constexpr int64_t kRowStatsFields = 7;
 
 // The gradient of a row's loss: `target` for the target's logit, and for any other class
-//   softmax * exp(logit - max) - smoothing * class weight.
+//   (softmax + entropy * (max - logit)) * exp(logit - max) * correction - smoothing * class weight.
 template <class A>
 struct RowGrad {
   A max = -kLowest<A>;  // so that a blank row's exponentials vanish
   A softmax = 0;        // includes the division by the sum of exponentials
   A smoothing = 0;
   A target = 0;
+  A entropy = 0;
 };
-constexpr int64_t kRowGradFields = 4;
+constexpr int64_t kRowGradFields = 5;
 
 template <class A>
 struct RowLoss {
@@ -147,17 +187,34 @@ struct TargetLogit {
   A without_margin = 0;
   A slope = 1;  // of the value, by the cosine if there is one, and otherwise by the dot product
   A cosine = 0;
+  A slope_by_arc = 0;
+
+  // The gradient of the row's Margins, from that of the value. It lacks scale_grad()'s term.
+  TE_HOST_DEVICE Margins<A> margin_grads(const Margins<A>& margins, A grad) const {
+    return {grad * (value - slope * cosine) / margins.scale, grad * slope_by_arc,
+            -grad * margins.scale};
+  }
 };
+
+// All logits but a target's are proportional to the scale, as they are to the length of the
+// normalised row. `radial` is that row times the gradient by it, with the target's term.
+template <class A>
+TE_HOST_DEVICE A scale_grad(const Margins<A>& margins, A radial) {
+  return radial / margins.scale;
+}
 
 // Of a row x and its class vector w, whose inverse norms the scales are under cosine_scale.
 // square_distance(a, b) gives |a x - b w|^2.
 template <class A, class SquareDistance>
-TE_ROW_FUNCTION TargetLogit<A> target_logit(const Formula& formula, A dot, A bias, A input_scale,
-                                            A weight_scale, const SquareDistance& square_distance) {
+TE_ROW_FUNCTION TargetLogit<A> target_logit(const Formula& formula, const Margins<A>& margins,
+                                            A dot, A bias, A input_scale, A weight_scale,
+                                            const SquareDistance& square_distance) {
+  const A scale = margins.scale;
   if (formula.cosine_scale == 0) {
     const A cap = A(formula.softcap);
-    const A logit = cap != 0 ? cap * std::tanh((dot + bias) / cap) : dot + bias;
-    return {logit, logit, cap != 0 ? softcap_slope(logit, cap) : 1};
+    const A uncapped = scale * dot + bias;
+    const A logit = cap != 0 ? cap * std::tanh(uncapped / cap) : uncapped;
+    return {logit, logit, cap != 0 ? scale * softcap_slope(logit, cap) : scale};
   }
   const A cosine = dot * input_scale * weight_scale;
   A sine_squared = 1 - cosine * cosine;
@@ -166,19 +223,25 @@ TE_ROW_FUNCTION TargetLogit<A> target_logit(const Formula& formula, A dot, A bia
     sine_squared = square_distance(input_scale, cosine * weight_scale);
   }
   const A sine = sine_squared < 0 ? 0 : std::sqrt(sine_squared);
-  const A arc = A(formula.arc_margin);
+  const A arc = margins.arc;
   const A arc_cos = std::cos(arc);
   const A arc_sin = std::sin(arc);
   A value = cosine - arc * arc_sin;
   A slope = 1;
-  if (cosine > -arc_cos) {
+  A slope_by_arc = -arc_sin - arc * arc_cos;
+  const A turned_sine = sine * arc_cos + cosine * arc_sin;  // of angle + arc
+  if (arc < 0 && turned_sine <= 0 && cosine >= 0) {         // the angle stops at 0
+    value = 1;
+    slope = slope_by_arc = 0;
+  } else if (arc < 0 || cosine > -arc_cos) {
     value = cosine * arc_cos - sine * arc_sin;
+    slope_by_arc = -turned_sine;
     // At the pole the angle has a kink, and zero is a subgradient of it.
     const bool at_pole = sine < 16 * std::numeric_limits<A>::epsilon();
     slope = arc_cos + (at_pole ? 0 : arc_sin * cosine / sine);
   }
-  const A scale = A(formula.cosine_scale);
-  return {scale * (value - A(formula.cos_margin)), scale * cosine, scale * slope, cosine};
+  return {scale * (value - margins.cos), scale * cosine, scale * slope, cosine,
+          scale * slope_by_arc};
 }
 
 }  // namespace torch_ext::fc_softmax

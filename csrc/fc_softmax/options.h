@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "core/dtype.h"
-#include "fc_softmax/math.h"
+#include "fc_softmax/row_kernels.h"
 
 namespace torch_ext::fc_softmax {
 
@@ -28,18 +28,30 @@ struct Options {
   bool input_grad = false;   // on any rank
   bool weight_grad = false;
   bool bias_grad = false;
+  bool default_workspace = false;  // the user gave no cap, so workspace_bytes may shrink
+  int64_t block_rows = 0;          // see loss/planner.h
+  bool sums_classes = false;       // likewise
+  bool corrects_sample = false;    // by log q
+  bool needs_correct = true;       // whether RowStats::max has to be that of the uncorrected logits
+  bool sparse = false;             // the layer's gradients keep a row for each class of the sample
+  bool has_margins = false;        // Margins for each row replace the formula's numbers
+  bool margins_grad = false;
+  bool scale_grad = false;  // implies margins_grad and input_grad
+  bool has_lists = false;   // see SweepInputs::listed
 
   ScalarType accumulator_dtype() const {
     return gemm_dtype == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
   }
 
-  bool any_grad() const { return input_grad || weight_grad || bias_grad; }
+  RowKernel items(int64_t count) const { return {count, gemm_dtype == ScalarType::Double}; }
 
-  std::array<double, 8> reals() const {
+  bool any_grad() const { return input_grad || weight_grad || bias_grad || margins_grad; }
+
+  std::array<double, 9> reals() const {
     return std::apply([](auto... field) { return std::array{field...}; }, real_fields(*this));
   }
 
-  std::array<int64_t, 11> integers() const {
+  std::array<int64_t, 22> integers() const {
     return std::apply([](auto... field) { return std::array{static_cast<int64_t>(field)...}; },
                       integer_fields(*this));
   }
@@ -66,13 +78,17 @@ struct Options {
   static constexpr auto real_fields = [](auto& self) {
     auto& formula = self.formula;
     return std::tie(formula.label_smoothing, formula.z_loss, formula.softcap, formula.cosine_scale,
-                    formula.arc_margin, formula.cos_margin, self.sample_rate, self.workspace_bytes);
+                    formula.arc_margin, formula.cos_margin, self.sample_rate, self.workspace_bytes,
+                    formula.dot_scale);
   };
 
   static constexpr auto integer_fields = [](auto& self) {
     return std::tie(self.reduction, self.ignore_index, self.total_classes, self.best_count,
                     self.gemm_dtype, self.replicated_input, self.verify_replicas, self.static_rows,
-                    self.input_grad, self.weight_grad, self.bias_grad);
+                    self.input_grad, self.weight_grad, self.bias_grad, self.default_workspace,
+                    self.block_rows, self.sums_classes, self.corrects_sample, self.needs_correct,
+                    self.sparse, self.has_margins, self.margins_grad, self.scale_grad,
+                    self.has_lists, self.formula.entropy);
   };
 };
 

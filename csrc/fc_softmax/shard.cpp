@@ -1,23 +1,29 @@
 #include "fc_softmax/shard.h"
 
-#include <ATen/ops/constant_pad_nd.h>
-
 #include "core/allocate.h"
 #include "core/launch.h"
 
 namespace torch_ext::fc_softmax {
 namespace {
 
-int64_t sample_share(int64_t classes, const Options& options) {
-  const int64_t share = std::llround(options.sample_rate * static_cast<double>(classes));
-  return std::min(classes, std::max<int64_t>(share, 1));
+constexpr int64_t kGapSum = offsetof(RowStats<float>, gap_sum) / sizeof(float);
+constexpr int64_t kWeightSum = offsetof(RowStats<float>, weight_sum) / sizeof(float);
+
+// Fills the entry that follows the rows' statistics; see StatsByRank.
+void count_classes(const SweepInputs& inputs, const at::Tensor& stats) {
+  const at::Tensor entry = stats[-1].fill_(inputs.classes());
+  if (inputs.class_weight.defined()) entry[kWeightSum] = inputs.class_weight.sum();
 }
 
-// Whether the batch could hold more of the shard's classes than the sample's share. Finding out
-// means waiting for the device; where that is ruled out, the sample simply has the larger size.
-bool sample_size_varies(const at::Tensor& sample, int64_t classes, const Options& options) {
-  return sample.size(0) > sample_share(classes, options) &&
-         (sample.is_cpu() || !options.static_rows);
+// The sweeps correct only the exponentials, but label smoothing also sums the logits.
+void correct_gaps(const SweepInputs& inputs, const at::Tensor& stats) {
+  const at::Tensor shifts = inputs.correction.log();
+  if (inputs.class_weight.defined()) shifts.mul_(inputs.class_weight);
+  const at::Tensor of_targets =
+      shifts.index_select(0, inputs.columns.clamp_min(0)).mul_(inputs.columns.ge(0));
+  stats.select(1, kGapSum)
+      .slice(0, 0, -1)
+      .add_(of_targets.sub_(shifts.sum()), kWeightScale<double>);
 }
 
 }  // namespace
@@ -26,72 +32,97 @@ const Sweep& Sweep::on(c10::Device device) {
   return runs_cuda_kernels(device) ? cuda_sweep() : cpu_sweep();
 }
 
-c10::SymInt sample_capacity(const c10::SymInt& rows, int64_t classes, const Options& options) {
-  if (options.sample_rate == 1) return 0;
-  return rows.min(classes).max(sample_share(classes, options));
+void Pass::forward() const {
+  if (has_work()) sweep.forward(inputs, stats);
+  if (inputs.options.formula.label_smoothing == 0) return;
+  count_classes(inputs, stats);
+  if (has_work() && inputs.correction.defined()) correct_gaps(inputs, stats);
 }
 
-at::Tensor draw_sample(const at::Tensor& noise, const at::Tensor& targets, ClassRange classes,
-                       const Options& options) {
-  const int64_t count = classes.size();
-  const int64_t capacity = sample_capacity(targets.size(0), count, options).expect_int();
-  const at::Tensor elsewhere = targets.lt(classes.begin)
-                                   .logical_or_(targets.ge(classes.end))
-                                   .logical_or_(targets.eq(options.ignore_index));
-  // Noise is below 1, so the batch's classes come first. The extra place takes all other targets.
-  constexpr double kInBatch = 2;
-  const at::Tensor scores =
-      at::constant_pad_nd(noise, {0, 1})
-          .index_fill_(0, targets.sub(classes.begin).masked_fill_(elsewhere, count), kInBatch)
-          .narrow(0, 0, count);
-  const int64_t share = sample_share(count, options);
-  auto [top_scores, sample] = scores.topk(capacity, 0, true, /*sorted=*/capacity > share);
-  if (sample_size_varies(sample, count, options)) {
-    sample.slice(0, share).masked_fill_(top_scores.slice(0, share).lt(kInBatch), count);
+void Pass::backward(const at::Tensor& row_grads, const LayerGrads& grads) {
+  inputs.phase = Phase::Backward;
+  if (has_work()) return sweep.backward(inputs, row_grads, grads);
+  if (grads.input.defined()) grads.input.zero_();
+  for (const at::Tensor& grad : {grads.weight, grads.bias}) {
+    if (grad.defined() && !grads.accumulates) grad.zero_();
   }
-  return std::get<0>(sample.sort());
 }
 
-Shard::Shard(Phase phase, const Group& group, const Options& options, const Batch& batch,
-             const at::Tensor& weight, const MaybeTensor& bias, const MaybeTensor& class_weight,
-             const at::Tensor& sample, const at::Tensor& kept)
-    : sweep(Sweep::on(weight.device())),
-      accumulator(weight.options().dtype(options.accumulator_dtype())),
-      inputs{.phase = phase,
-             .options = options,
-             .input = batch.input,
-             .weight = weight,
-             .kept = kept} {
-  const ClassRange own = classes_of(group.rank(), group.size(), options.total_classes);
-  if (options.sample_rate < 1) {
-    inputs.sample = sample_size_varies(sample, own.size(), options)
-                        ? sample.narrow(0, 0, sample.lt(own.size()).sum().item<int64_t>())
-                        : sample;
-  }
+Shard::Shard(int64_t first_class, const Options& options, const Layer& layer, const Sample& sample)
+    : first_class_(first_class),
+      layer_(layer),
+      inputs_{.options = options,
+              .weight = layer.weight,
+              .sample = sample.classes,
+              .correction = sample.correction} {
   const auto by_column = [&](const at::Tensor& values) {
-    const bool sampled = inputs.sample.defined();
-    return dense_as(sampled ? values.index_select(0, inputs.sample) : values,
+    const bool sampled = sample.classes.defined();
+    return dense_as(sampled ? values.index_select(0, sample.classes) : values,
                     options.accumulator_dtype());
   };
-  if (bias) inputs.bias = by_column(*bias);
-  if (class_weight && options.formula.label_smoothing != 0) {
-    inputs.class_weight = by_column(class_weight->slice(0, own.begin, own.end));
+  if (layer.bias) {
+    inputs_.bias = by_column(*layer.bias);
+    if (options.formula.dot_scale != 1) inputs_.bias = inputs_.bias.mul(options.formula.dot_scale);
   }
+  if (layer.class_weight && options.formula.label_smoothing != 0) {
+    inputs_.class_weight =
+        by_column(layer.class_weight->narrow(0, first_class, layer.weight.size(0)));
+  }
+}
 
+Pass Shard::start(Phase phase, const Batch& batch, const at::Tensor& kept) const {
   const int64_t rows = batch.input.size(0);
-  inputs.columns = allocate({rows}, accumulator.dtype(at::kLong));
-  const int64_t entries = options.formula.label_smoothing != 0 ? rows + 1 : rows;
-  stats = allocate({entries, kRowStatsFields}, accumulator);
-  // topk has no targets, so its rows carry the id 0. A range that starts past the last class makes
-  // that id kElsewhere on every rank, and no logit is masked.
-  const int64_t first_class = options.best_count > 0 ? options.total_classes : own.begin;
+  const int64_t entries = options().formula.label_smoothing != 0 ? rows + 1 : rows;
+  Pass pass{sweep(), inputs_, allocate({entries, kRowStatsFields}, accumulator())};
+  SweepInputs& inputs = pass.inputs;
+  inputs.phase = phase;
+  inputs.input = batch.input;
+  inputs.margins = batch.margins;
+  inputs.kept = kept;
+  inputs.columns = allocate({rows}, accumulator().dtype(at::kLong));
+  // Rows without targets carry the id 0. A range that starts past the last class makes that id
+  // kElsewhere on every rank, and no logit is masked.
+  const int64_t first_class = batch.has_targets ? first_class_ : options().total_classes;
   const auto ids = [](const at::Tensor& tensor) {
     return static_cast<const int64_t*>(data_or_null(tensor));
   };
-  sweep.prepare(inputs,
-                {ids(batch.targets), options.ignore_index, options.total_classes, first_class,
-                 inputs.classes(), ids(inputs.sample)},
-                stats);
+  pass.sweep.prepare(inputs,
+                     {ids(batch.targets), options().ignore_index, options().total_classes,
+                      first_class, columns(), ids(inputs.sample)},
+                     pass.stats);
+  return pass;
+}
+
+Shard Shard::narrow(int64_t first, int64_t count) const {
+  Shard part = *this;
+  SweepInputs& inputs = part.inputs_;
+  if (!inputs.sample.defined()) part.first_class_ += first;
+  for (at::Tensor* by_column : {inputs.sample.defined() ? &inputs.sample : &inputs.weight,
+                                &inputs.bias, &inputs.class_weight, &inputs.correction}) {
+    if (by_column->defined()) *by_column = by_column->narrow(0, first, count);
+  }
+  return part;
+}
+
+void Shard::for_each_target_sweep(const Batch& batch, Phase phase,
+                                  c10::function_ref<void(int64_t, Pass&)> body) const {
+  // Their work grows with the square of the step. This keeps it a small part of a whole sweep's.
+  const int64_t step = std::max<int64_t>(64, columns() / 256);
+  const int64_t rows = batch.input.size(0);
+  for (int64_t first = 0; first < rows; first += step) {
+    const Batch part = batch.narrow(first, std::min(step, rows - first));
+    const at::Tensor ids = part.targets.sub(first_class_).clamp_(0, layer_.weight.size(0) - 1);
+    Pass pass =
+        Shard(first_class_, options(), layer_, {std::get<0>(ids.sort())}).start(phase, part);
+    body(first, pass);
+  }
+}
+
+at::Tensor allocate_kept(c10::SymInt bytes, const at::Tensor& weight, const Options& options) {
+  if (options.default_workspace) {
+    bytes = Sweep::on(weight.device()).affordable(bytes.expect_int(), weight);
+  }
+  return allocate({std::move(bytes)}, weight.options().dtype(at::kByte));
 }
 
 }  // namespace torch_ext::fc_softmax

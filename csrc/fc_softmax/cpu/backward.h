@@ -83,7 +83,8 @@ class BackwardWorker : public Worker<Gemm, BackwardWorker<Gemm>> {
     if (row_sums_.vectors != nullptr) add_to_rows(tile);
     if (class_sums_.vectors == nullptr) {
       add_targets(tile, /*to_classes=*/false);
-    } else if (Gemm::kVnni == 1 && this->targets().size() > kMaxSeparateTargets) {
+    } else if (Gemm::kVnni == 1 &&
+               this->targets().size() + this->listed_.size() > kMaxSeparateTargets) {
       // The targets go into G, and so through the classes' GEMM.
       add_targets(tile, /*to_classes=*/false);
       add_to_classes(tile);
@@ -99,16 +100,31 @@ class BackwardWorker : public Worker<Gemm, BackwardWorker<Gemm>> {
                    this->outer_block_, outer_gradient());
   }
 
-  // Writes G into the tile. A target's entry is garbage.
+  void restore_logits(Tile tile, const KeptTile<Gemm>& kept) {
+    for (int64_t row = 0, end = width(tile); row < tile.rows.size(); ++row) {
+      const auto* from = kept.logits() + row * plan_.classes.block;
+      const V max(kept.maxima[row]);
+      A* logits = row_at(row);
+      for (int64_t at = 0; at < end; at += kLanes<A>)
+        (load_widened(from + at) + max).store(logits + at);
+    }
+  }
+
+  // Writes G into the tile. The targets' and the listed entries are garbage.
   void differentiate(Tile tile, const KeptTile<Gemm>& kept) {
     const typename Base::ClassValues weights(problem_.class_weight, tile.classes, 1);
     const A* scales = classes_.scale(tile.classes.begin);
     const int64_t end = width(tile);
+    const bool has_exponentials = kept.exponentials != nullptr && !keeps_logits(formula_);
+    if (kept.exponentials != nullptr && !has_exponentials) restore_logits(tile, kept);
+    const typename Base::ClassValues correction(problem_.correction,
+                                                has_exponentials ? Range{} : tile.classes, 1);
+    const bool is_plain = problem_.correction == nullptr && !formula_.entropy;
     const A cap = A(formula_.softcap);
     for (int64_t first = 0; first < tile.rows.size(); first += kLanes<A>) {
       const int64_t rows = std::min(kLanes<A>, tile.rows.size() - first);
       A rescaling[kLanes<A>] = {};  // from the kept maxima to the final ones
-      if (kept.exponentials != nullptr) {
+      if (has_exponentials) {
         for (int64_t i = 0; i < rows; ++i) {
           rescaling[i] = kept.maxima[first + i] - grad_of(tile.rows.begin + first + i).max;
         }
@@ -123,7 +139,7 @@ class BackwardWorker : public Worker<Gemm, BackwardWorker<Gemm>> {
                  V::loadu(scales + at);
         };
         A* out = row_at(row);
-        if (kept.exponentials != nullptr) {
+        if (has_exponentials) {
           const V softmax(grad.softmax * rescaling[row - first] * row_scale);
           const auto* exponentials = kept.exponentials + row * plan_.classes.block;
           for (int64_t at = 0; at < end; at += kLanes<A>) {
@@ -131,9 +147,15 @@ class BackwardWorker : public Worker<Gemm, BackwardWorker<Gemm>> {
           }
           continue;
         }
+        const V max(grad.max);
+        const V softmax(grad.softmax * row_scale);
+        const V entropy(grad.entropy * row_scale);
         for (int64_t at = 0; at < end; at += kLanes<A>) {
           const V logit = V::loadu(out + at);
-          const V value = grad_at(at, exp_of(logit - V(grad.max)), V(grad.softmax * row_scale));
+          const V factor =
+              is_plain ? softmax
+                       : at::vec::fmadd(gap_of(max, logit), entropy, softmax) * correction.at(at);
+          const V value = grad_at(at, exp_of(logit - max), factor);
           (cap != 0 ? value * slope_of(logit, cap) : value).store(out + at);
         }
       }
@@ -180,23 +202,35 @@ class BackwardWorker : public Worker<Gemm, BackwardWorker<Gemm>> {
     }
   }
 
-  // Adds the targets' terms to the rows' sums, and if asked to the classes'. It also writes their
-  // entries of G, for the GEMM or the bias's sum that follows.
+  // Adds the terms of the targets and the listed classes to the rows' sums, and if asked to the
+  // classes'. It also writes their entries of G, for the GEMM or the bias's sum that follows.
   void add_targets(Tile tile, bool to_classes) {
-    const Sums<A>& row_sums = plan_.rows.is_outer ? row_sums_ : outputs_.target_terms;
-    for (const auto target : this->targets()) {
-      const auto [row, column] = target;
-      A grad = grad_of(row).target;
+    const auto add = [&](Entry entry, A grad, const Sums<A>& row_sums, Margins<A>* margin_grads) {
+      const auto [row, column] = entry;
+      A slope = A(formula_.dot_scale);
       if (formula_.bends_target()) {
-        grad *= this->target_logit_of(target).slope * *rows_.scale(row) * *classes_.scale(column);
+        const TargetLogit<A> logit = this->target_logit_of(entry);
+        slope = logit.slope * *rows_.scale(row) * *classes_.scale(column);
+        if (margin_grads != nullptr) {
+          margin_grads[problem_.source_row(row)] = logit.margin_grads(this->margins_of(row), grad);
+        }
       }
+      grad *= slope;
       if (row_sums.vectors != nullptr) {
         add_scaled(row_sums.vector(row), classes_.vector(column), grad, plan_.width);
       }
       if (to_classes) {
         add_scaled(class_sums_.vector(column), rows_.vector(row), grad, plan_.width);
       }
-      row_at(row - tile.rows.begin)[column - tile.classes.begin] = grad;
+      this->value_at(tile, entry) = grad;
+    };
+    for (const Entry target : this->targets()) {
+      add(target, grad_of(target.row).target,
+          plan_.rows.is_outer ? row_sums_ : outputs_.target_terms, outputs_.rows.margins);
+    }
+    // Several workers have classes of one row's list, so these cannot go into target_terms.
+    for (const ListedEntry& entry : this->listed_) {
+      add(entry, static_cast<const A*>(problem_.listed_values)[entry.slot], row_sums_, nullptr);
     }
   }
 
@@ -216,15 +250,17 @@ void sweep_backward(const CpuBackward& sweep) {
   using A = typename Gemm::Acc;
   Scratch scratch;
   const Problem problem(sweep, scratch);
-  BackwardOutputs<A> outputs{static_cast<const RowGrad<A>*>(sweep.row_grads),
-                             {sweep.grad_input, nullptr, A(sweep.input_factor)},
-                             {sweep.grad_weight, static_cast<A*>(sweep.grad_bias), 1}};
+  BackwardOutputs<A> outputs{
+      static_cast<const RowGrad<A>*>(sweep.row_grads),
+      {sweep.grad_input, nullptr, A(sweep.input_factor)},
+      {sweep.grad_weight, static_cast<A*>(sweep.grad_bias), 1, sweep.accumulates}};
+  outputs.rows.margins = static_cast<Margins<A>*>(sweep.grad_margins);
   outputs.rows.vectors.row_ids = problem.input.row_ids;
   for (int64_t row = 0; row < sweep.row_count; ++row) {
     if (sweep.columns[row] == kIgnored) zero_row(sweep.grad_input, row, sweep.features);
   }
   if (problem.row_count == 0) {
-    for (int64_t column = 0; column < sweep.class_count; ++column) {
+    for (int64_t column = 0; column < sweep.class_count && !sweep.accumulates; ++column) {
       zero_row(sweep.grad_weight, column, sweep.features);
       if (outputs.classes.bias != nullptr) outputs.classes.bias[column] = 0;
     }

@@ -65,6 +65,12 @@ inline Vec<double> tanh_of(Vec<double> x) {
   return x.tanh();
 }
 
+// max - logit, for multiplying with its exponential. So it stops where that is zero.
+template <class A>
+TE_HOST_DEVICE Vec<A> gap_of(Vec<A> max, Vec<A> logit) {
+  return at::vec::clamp_max(max - logit, Vec<A>(1000));
+}
+
 // softcap_slope(), for a register.
 template <class A>
 TE_HOST_DEVICE Vec<A> slope_of(Vec<A> capped_logit, A softcap) {

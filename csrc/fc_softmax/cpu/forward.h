@@ -1,5 +1,5 @@
 // The CPU's forward sweep: an online softmax, which gives each row's RowStats, and for topk its
-// best logits.
+// best logits. For target_rank it only counts.
 //
 // A worker holds the running statistics of its rows, as one array per field. If the classes are the
 // outer axis, each worker has seen only its own, and the workers' statistics are merged at the end.
@@ -28,6 +28,8 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
         exp_sum_(max_ + row_capacity_),
         gap_sum_(exp_sum_ + row_capacity_),
         weight_sum_(gap_sum_ + row_capacity_),
+        entropy_sum_(weight_sum_ + row_capacity_),
+        above_(shared.scratch.template take_if<int64_t>(sweep.counts != nullptr, row_capacity_)),
         best_(row_capacity_, sweep.best_count, sweep.class_count, shared.scratch) {}
 
   // Writes the results for these rows, over the classes of all the given workers.
@@ -36,11 +38,14 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t at = row - first_row_;
       RowStats<A> merged = running(at);
+      int64_t above = above_ != nullptr ? above_[at] : 0;
       for (const ForwardWorker& worker : workers) {
         if (&worker == this) continue;
         merged.merge(worker.running(at));
         if (count > 0) best_.absorb(at, worker.best_);
+        if (above_ != nullptr) above += worker.above_[at];
       }
+      if (above_ != nullptr) sweep_.counts[problem_.source_row(row)] = above;
       RowStats<A>& stats = stats_of(row);
       merged.target = stats.target;
       merged.target_without_margin = stats.target_without_margin;
@@ -57,7 +62,7 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
   }
 
   RowStats<A> running(int64_t at) const {
-    return {max_[at], exp_sum_[at], gap_sum_[at], weight_sum_[at]};
+    return {max_[at], exp_sum_[at], gap_sum_[at], weight_sum_[at], entropy_sum_[at]};
   }
 
   void begin(Tile tile) {
@@ -66,6 +71,7 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
     first_row_ = tile.rows.begin;
     std::fill_n(max_, row_capacity_, kLowest<A>);
     std::fill_n(exp_sum_, (kRunningStats - 1) * row_capacity_, A(0));
+    if (above_ != nullptr) std::fill_n(above_, row_capacity_, 0);
     best_.clear(row_capacity_);
   }
 
@@ -74,7 +80,11 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
     this->prefetch_kept(tile);
     this->make_logits(tile);
     exclude(tile, kMasked<A>);
-    for (const auto target : this->targets()) {
+    if (above_ != nullptr) return count_above(tile);
+    for (const ListedEntry& entry : this->listed_) {
+      static_cast<A*>(problem_.listed_values)[entry.slot] = this->target_logit_of(entry).value;
+    }
+    for (const Entry target : this->targets()) {
       const TargetLogit<A> logit = this->target_logit_of(target);
       stats_of(target.row).target = logit.value;
       stats_of(target.row).target_without_margin = logit.without_margin;
@@ -88,6 +98,15 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
 
   void end() {
     if (plan_.rows.is_outer) finish(this->outer_block_, {});
+  }
+
+  void count_above(Tile tile) {
+    for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+      const V threshold(static_cast<const A*>(sweep_.thresholds)[problem_.source_row(row)]);
+      const A* logits = row_at(row - tile.rows.begin);
+      above_[row - first_row_] += static_cast<int64_t>(sum_registers<A>(
+          width(tile), [&](int64_t i) { return V::loadu(logits + i).gt(threshold); }));
+    }
   }
 
   // Label smoothing's sums, once the maxima include the tile.
@@ -111,9 +130,10 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
     }
   }
 
-  // Updates max_ and exp_sum_, rescales gap_sum_, offers topk its candidates, and keeps the
-  // exponentials if there is room. It takes up to kLanes rows of a [rows, classes] tile. Lanes run
-  // along the classes while a row is reduced, and then along the rows for their running values.
+  // Updates max_, exp_sum_ and entropy_sum_, rescales gap_sum_, offers topk its candidates, and
+  // keeps the exponentials if there is room. It takes up to kLanes rows of a [rows, classes] tile.
+  // Lanes run along the classes while a row is reduced, and then along the rows for their running
+  // values.
   void add_exponentials(Tile part, const A* logits) {
     const int64_t rows = part.rows.size();
     const int64_t end = width(part);
@@ -143,37 +163,62 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
     }
     after.store(max_ + at);
 
+    const V decay = exp_of(before - after);
+    const V decayed = V::loadu(exp_sum_ + at) * decay;
     const auto kept = kept_.at(part);
-    const auto sum_rows = [&](const auto& keep) {
-      for (int64_t row = 0; row < rows; ++row) {
-        const V max(max_[at + row]);
-        const A* values = logits + row * stride;
+    if (kept.exponentials != nullptr) after.store(kept.maxima, rows);
+    sum_exponentials(part, logits, kept);
+    (decayed + fold_each<kLanes<A>>(by_row, std::plus())).store(exp_sum_ + at);
+    if (!formula_.entropy) return;
+    const V added = fold_each<kLanes<A>>([&](int row) { return entropies_[row]; }, std::plus());
+    (V::loadu(entropy_sum_ + at) * decay + decayed * gap_of(after, before) + added)
+        .store(entropy_sum_ + at);
+  }
+
+  // Fills by_row_ and entropies_, and keeps what backward needs.
+  void sum_exponentials(Tile part, const A* logits, const KeptTile<Gemm>& kept) {
+    const int64_t end = width(part);
+    // term(place in the kept tile, column, logit, maximum, entropy's sums) gives an exponential.
+    const auto sum_rows = [&](const auto& term) {
+      for (int64_t row = 0; row < part.rows.size(); ++row) {
+        const V max(max_[part.rows.begin - first_row_ + row]);
+        const A* values = logits + row * plan_.tile_stride;
+        const int64_t first = row * plan_.classes.block;
         V sum(0);
+        V entropy(0);
 #pragma GCC unroll 4
         for (int64_t i = 0; i < end; i += kLanes<A>) {
-          const V logit = V::loadu(values + i);
-          const V exponential = exp_of(logit - max);
-          sum += exponential;
-          keep(row, i, logit, exponential);
+          sum += term(first + i, i, V::loadu(values + i), max, entropy);
         }
         by_row_[row] = sum;
+        entropies_[row] = entropy;
       }
     };
-    if (kept.exponentials == nullptr) {
-      sum_rows([](int64_t, int64_t, V, V) {});
+    const auto keep = [cap = A(formula_.softcap), to = kept.exponentials](int64_t place, V logit,
+                                                                          V exponential) {
+      // The slope at a masked logit would be infinite.
+      const V slope = cap != 0 ? at::vec::clamp_min(slope_of(logit, cap), V(0)) : V(1);
+      if (to != nullptr) store_narrowed(cap != 0 ? exponential * slope : exponential, to + place);
+      return exponential;
+    };
+    if (keeps_logits(formula_)) {
+      const typename Base::ClassValues correction(problem_.correction, part.classes, 1);
+      sum_rows([&, to = kept.logits()](int64_t place, int64_t i, V logit, V max, V& entropy) {
+        if (to != nullptr) store_narrowed(logit - max, to + place);
+        const V exponential = exp_of(logit - max) * correction.at(i);
+        entropy = at::vec::fmadd(exponential, gap_of(max, logit), entropy);
+        return exponential;
+      });
+    } else if (problem_.correction != nullptr) {
+      const typename Base::ClassValues correction(problem_.correction, part.classes, 1);
+      sum_rows([&, keep](int64_t place, int64_t i, V logit, V max, V& /*entropy*/) {
+        return keep(place, logit, exp_of(logit - max) * correction.at(i));
+      });
     } else {
-      after.store(kept.maxima, rows);
-      const A cap = A(formula_.softcap);
-      sum_rows([cap, to = kept.exponentials, stride = plan_.classes.block](int64_t row, int64_t i,
-                                                                           V logit, V exponential) {
-        // The slope at a masked logit would be infinite.
-        if (cap != 0) exponential *= at::vec::clamp_min(slope_of(logit, cap), V(0));
-        store_narrowed(exponential, to + row * stride + i);
+      sum_rows([keep](int64_t place, int64_t /*i*/, V logit, V max, V& /*entropy*/) {
+        return keep(place, logit, exp_of(logit - max));
       });
     }
-    at::vec::fmadd(V::loadu(exp_sum_ + at), exp_of(before - after),
-                   fold_each<kLanes<A>>(by_row, std::plus()))
-        .store(exp_sum_ + at);
   }
 
   void offer_best(Tile part, const A* logits, V part_max) {
@@ -193,8 +238,11 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
   A* exp_sum_;
   A* gap_sum_;
   A* weight_sum_;
+  A* entropy_sum_;
+  int64_t* above_;  // only for target_rank
   BestLists<A> best_;
   V by_row_[kLanes<A>] = {};  // each row's partial maxima or sums, before fold_each()
+  V entropies_[kLanes<A>] = {};
 };
 
 template <class Gemm>

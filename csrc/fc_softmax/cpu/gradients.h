@@ -28,12 +28,14 @@ void add_scaled(A* sums, const A* values, A factor, int64_t width) {
   }
 }
 
-// Where an axis's gradient goes. The matrix is dense, and has the same row_ids as the axis's own.
+// Where an axis's gradient goes. The matrix is dense.
 template <class A>
 struct Gradient {
   Matrix vectors;
   A* bias;
   A factor;
+  bool accumulates = false;
+  Margins<A>* margins = nullptr;  // the rows'
 
   Sums<A> take_sums(int64_t count, int64_t stride, Scratch& scratch) const {
     return {scratch.take_if<A>(vectors.data != nullptr, count * stride),
@@ -71,32 +73,42 @@ void write_gradient(const Plan<Gemm>& plan, const Vectors<A>& vectors, c10::Arra
   for (int64_t index = range.begin; out.bias != nullptr && index < range.end; ++index) {
     double sum = 0;
     for (const Sums<A>& part : parts) sum += *part.bias_at(index);
-    out.bias[index] = sum;
+    out.bias[index] = out.accumulates ? out.bias[index] + sum : sum;
   }
   if (out.vectors.data == nullptr) return;
   const int64_t features = plan.problem.features;
   const int64_t width = plan.width;
-  const bool normalized = plan.problem.formula.cosine_scale != 0;
+  const Problem& problem = plan.problem;
+  const bool normalized = problem.formula.cosine_scale != 0;
   const Vec<A> factor(out.factor);
   const Sums<A> total = parts[0];
   const Matrix matrix = out.vectors;
-  dispatch_stored<A>(matrix.dtype, [=, &vectors]<class T>(T /*type*/) __attribute__((flatten)) {
-    for (int64_t index = range.begin; index < range.end; ++index) {
-      A* sums = total.vector(index);
-      for (size_t part = 1; part < parts.size(); ++part) {
-        add_scaled(sums, parts[part].vector(index), A(1), width);
-      }
-      if (normalized && !is_clamped(*vectors.scale(index))) {  // normalising drops the radial part
-        const A* vector = vectors.vector(index);
-        const A scale = *vectors.scale(index);
-        add_scaled(sums, vector, -dot(vector, sums, width) * scale * scale, width);
-      }
-      T* to = matrix.row<T>(index);
-      for_each_step<kLanes<A>>(features, [&](int64_t at, int64_t lanes) {
-        store_narrowed(Vec<A>::loadu(sums + at) * factor, to + at, lanes);
+  dispatch_stored<A>(
+      matrix.dtype, [=, &vectors, &problem]<class T>(T /*type*/) __attribute__((flatten)) {
+        for (int64_t index = range.begin; index < range.end; ++index) {
+          A* sums = total.vector(index);
+          for (size_t part = 1; part < parts.size(); ++part) {
+            add_scaled(sums, parts[part].vector(index), A(1), width);
+          }
+          if (normalized) {  // which drops the radial part
+            const A* vector = vectors.vector(index);
+            const A scale = *vectors.scale(index);
+            const A radial = dot(vector, sums, width);
+            if (!is_clamped(scale)) add_scaled(sums, vector, -radial * scale * scale, width);
+            if (out.margins != nullptr) {
+              const int64_t row = problem.source_row(index);
+              out.margins[row].scale +=
+                  scale_grad(problem.formula.margins<A>(problem.margins, row), radial);
+            }
+          }
+          T* to = matrix.row<T>(index);
+          for_each_step<kLanes<A>>(features, [&](int64_t at, int64_t lanes) {
+            const Vec<A> values = Vec<A>::loadu(sums + at) * factor;
+            store_narrowed(out.accumulates ? values + load_widened(to + at, lanes) : values,
+                           to + at, lanes);
+          });
+        }
       });
-    }
-  });
 }
 
 }  // namespace torch_ext::fc_softmax::inline CPU_CAPABILITY

@@ -25,10 +25,22 @@ struct KeptHeader {
 
 template <class Gemm>
 struct KeptTile {
-  // exp(logit - maximum), times the softcap's slope if there is one. Null if the tile is not kept.
+  // exp(logit - maximum), times the correction and the softcap's slope, unless keeps_logits(). Null
+  // if the tile is not kept.
   typename Gemm::Value* exponentials;
   typename Gemm::Acc* maxima;  // each row's running maximum when forward came by
+
+  // If keeps_logits(), the same bytes hold logit - maximum, for which bfloat16 has too few digits.
+  auto* logits() const {
+    using Logit = std::conditional_t<Gemm::kVnni == 1, typename Gemm::Value, c10::Half>;
+    return reinterpret_cast<Logit*>(exponentials);
+  }
 };
+
+// Whether backward needs more of a logit than its exponential.
+inline bool keeps_logits(const Formula& formula) {
+  return formula.entropy || (formula.softcap != 0 && formula.label_smoothing != 0);
+}
 
 template <class Gemm>
 class KeptTiles {

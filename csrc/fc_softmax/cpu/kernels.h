@@ -13,10 +13,15 @@ constexpr int64_t kKeptHeaderBytes = 128;  // see kept.h; with room to align wha
 struct CpuSweepArgs {
   Matrix input;
   const int64_t* columns;
+  const void* margins;
+  const int64_t* listed;
+  void* listed_values;
+  int64_t list_size;
   int64_t row_count;
   Matrix weight;
   const void* bias;
   const void* class_weight;
+  const void* correction;
   int64_t class_count;
   int64_t features;
   Formula formula;
@@ -32,6 +37,9 @@ struct CpuForward : CpuSweepArgs {
   int64_t best_count;
   void* best_logits;
   int64_t* best_columns;
+  // For target_rank, in place of the statistics: how many logits lie above each row's threshold.
+  const void* thresholds;
+  int64_t* counts;
 };
 
 struct CpuBackward : CpuSweepArgs {
@@ -40,6 +48,8 @@ struct CpuBackward : CpuSweepArgs {
   Matrix grad_input;
   Matrix grad_weight;
   void* grad_bias;
+  void* grad_margins;
+  bool accumulates;  // into the gradients of weight and bias
 };
 
 }  // namespace torch_ext::fc_softmax

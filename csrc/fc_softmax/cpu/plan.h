@@ -64,7 +64,7 @@ struct Problem : CpuSweepArgs {
   }
 };
 
-constexpr int64_t kRunningStats = 4;  // the fields of RowStats that forward's workers hold per row
+constexpr int64_t kRunningStats = 5;  // the fields of RowStats that forward's workers hold per row
 
 template <class Gemm>
 class Plan {

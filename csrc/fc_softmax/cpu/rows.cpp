@@ -1,6 +1,8 @@
 // Runs the row kernels on the CPU's threads.
 #include "cpu/parallel.h"
-#include "fc_softmax/row_kernels.h"
+#include "fc_softmax/loss/kernels.h"
+#include "fc_softmax/queries/kernels.h"
+#include "fc_softmax/sampling/kernels.h"
 
 namespace torch_ext {
 namespace {
@@ -20,6 +22,8 @@ void run_items(const Kernel& kernel) {
   void cpu_kernel<kIsa>(const Kernel& args) {                          \
     args.is_double ? run_items<double>(args) : run_items<float>(args); \
   }
-TE_FOR_EACH_ROW_KERNEL(TE_DEFINE_ROW_KERNEL)
+TE_FOR_EACH_LOSS_KERNEL(TE_DEFINE_ROW_KERNEL)
+TE_FOR_EACH_QUERY_KERNEL(TE_DEFINE_ROW_KERNEL)
+TE_FOR_EACH_SAMPLING_KERNEL(TE_DEFINE_ROW_KERNEL)
 
 }  // namespace torch_ext

@@ -38,6 +38,13 @@ constexpr int64_t kMinBfloat16Features = 16;
 // With fewer features, a second GEMM is quicker than keeping exponentials in fresh memory.
 constexpr int64_t kMinKeptFeatures = 48;
 
+// For the planner. Each block of rows reads the weight twice and its gradient once, which the GEMMs
+// hide from this many rows on. With the padding of what is kept, that is less than 256 rows'
+// logits.
+constexpr int64_t kRowsPerBlock = 240;
+constexpr int64_t kLeastRowsPerBlock = 96;
+constexpr int64_t kFreeKeptBytes = 16 << 20;
+
 // Less than this is done before another thread has started.
 constexpr int64_t kMultiplicationsPerThread = 400'000;
 constexpr int64_t kMergedRowsPerThread = 512;

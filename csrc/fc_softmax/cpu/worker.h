@@ -11,6 +11,7 @@
 #include "fc_softmax/cpu/exp.h"
 #include "fc_softmax/cpu/gemm/operands.h"
 #include "fc_softmax/cpu/kept.h"
+#include "fc_softmax/cpu/lists.h"
 
 namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
@@ -20,6 +21,7 @@ struct Shared {
   Shared(const Plan<Gemm>& plan, Uses row_uses, Uses class_uses, Scratch& scratch)
       : plan(plan),
         kept(plan),
+        lists(plan.problem, plan.classes, scratch),
         outer_uses(plan.rows.is_outer ? row_uses : class_uses),
         inner(plan, plan.inner(), plan.rows.is_outer ? class_uses : row_uses, scratch),
         scratch(scratch) {
@@ -29,6 +31,7 @@ struct Shared {
 
   const Plan<Gemm>& plan;
   KeptTiles<Gemm> kept;
+  Lists lists;
   Uses outer_uses;
   Operands<Gemm> inner;
   Scratch& scratch;
@@ -81,11 +84,12 @@ class alignas(kCacheLine) Worker {
         problem_(plan_.problem),
         formula_(problem_.formula),
         kept_(shared.kept),
+        lists_(shared.lists),
         share_{plan_.share(plan_.rows, index), plan_.share(plan_.classes, index)},
         rows_(operands_of(plan_.rows, shared)),
         classes_(operands_of(plan_.classes, shared)),
         tile_(shared.scratch.template take<A>(tile_rows() * plan_.tile_stride)),
-        targets_(shared.scratch.template take<Target>(tile_rows())),
+        targets_(shared.scratch.template take<Entry>(tile_rows())),
         start_(index % plan_.team_size * plan_.spacing() * plan_.inner().block) {}
 
   static Operands<Gemm> operands_of(const Axis& axis, const Shared<Gemm>& shared) {
@@ -135,9 +139,16 @@ class alignas(kCacheLine) Worker {
   // Has the GEMMs prefetch a part of these vectors of the outer axis. The tiles of one outer block
   // take a part each.
   void prefetch(const Matrix& matrix, Range vectors) {
-    const bool compact = matrix.column_stride == 1 && matrix.row_stride <= 2 * problem_.features;
-    if (matrix.data == nullptr || matrix.row_ids != nullptr || !compact) return;
+    if (matrix.data == nullptr || matrix.column_stride != 1 || vectors.size() <= 0) return;
     const int64_t count = plan_.inner().count;
+    if (matrix.row_ids != nullptr) {
+      const int64_t first = vectors.size() * inner_block_.begin / count;
+      Matrix part = matrix;
+      part.row_ids += vectors.begin + first;
+      return prefetcher_.add_scattered(part, vectors.size() * inner_block_.end / count - first,
+                                       problem_.features * matrix.element_bytes());
+    }
+    if (matrix.row_stride > 2 * problem_.features) return;
     const int64_t bytes = vectors.size() * matrix.row_stride * matrix.element_bytes();
     prefetcher_.add(static_cast<const char*>(matrix.only(vectors.begin).data) +
                         bytes * inner_block_.begin / count,
@@ -183,8 +194,7 @@ class alignas(kCacheLine) Worker {
   void make_logits(Tile tile) {
     rows_.multiply_by(classes_, tile, tile_, prefetcher_);
     const A cap = A(formula_.softcap);
-    const A cosine_scale = A(formula_.cosine_scale);
-    if (cap == 0 && cosine_scale == 0 && problem_.bias == nullptr) return;
+    if (!formula_.bends_target() && formula_.dot_scale == 1 && problem_.bias == nullptr) return;
     const ClassValues bias(problem_.bias, tile.classes, 0);
     const A* scales = classes_.scale(tile.classes.begin);
     for (int64_t row = 0, end = width(tile); row < tile.rows.size(); ++row) {
@@ -200,15 +210,11 @@ class alignas(kCacheLine) Worker {
   }
 
   // A logit is this, times its class's scale, times the dot product.
-  A logit_scale(int64_t row) const {
-    return formula_.cosine_scale == 0 ? 1 : A(formula_.cosine_scale) * *rows_.scale(row);
-  }
+  A logit_scale(int64_t row) const { return margins_of(row).scale * *rows_.scale(row); }
 
-  // A row whose target is in the current tile.
-  struct Target {
-    int64_t row;
-    int64_t column;
-  };
+  Margins<A> margins_of(int64_t row) const {
+    return formula_.template margins<A>(problem_.margins, problem_.source_row(row));
+  }
 
   void find_targets(Tile tile) {
     int64_t count = 0;
@@ -218,12 +224,14 @@ class alignas(kCacheLine) Worker {
       count += uint64_t(column - tile.classes.begin) < uint64_t(tile.classes.size());
     }
     target_count_ = count;
+    listed_ = lists_.in(tile);
   }
 
-  c10::ArrayRef<Target> targets() const { return {targets_, static_cast<size_t>(target_count_)}; }
+  // Those in the current tile.
+  c10::ArrayRef<Entry> targets() const { return {targets_, static_cast<size_t>(target_count_)}; }
 
-  // The target's logit, in the accumulator's precision whatever the GEMMs' is.
-  TargetLogit<A> target_logit_of(Target target) const {
+  // A target's or a listed logit, in the accumulator's precision whatever the GEMMs' is.
+  TargetLogit<A> target_logit_of(Entry target) const {
     const A* x = rows_.vector(target.row);
     const A* w = classes_.vector(target.column);
     const auto* bias = static_cast<const A*>(problem_.bias);
@@ -233,11 +241,12 @@ class alignas(kCacheLine) Worker {
         return difference * difference;
       });
     };
-    return target_logit(formula_, dot(x, w, plan_.width), bias != nullptr ? bias[target.column] : 0,
-                        *rows_.scale(target.row), *classes_.scale(target.column), square_distance);
+    return target_logit(formula_, margins_of(target.row), dot(x, w, plan_.width),
+                        bias != nullptr ? bias[target.column] : 0, *rows_.scale(target.row),
+                        *classes_.scale(target.column), square_distance);
   }
 
-  // Overwrites the rows' own targets, and the lanes past the tile's last class.
+  // Overwrites the rows' targets and listed classes, and the lanes past the tile's last class.
   void exclude(Tile tile, A filler) {
     const int64_t count = tile.classes.size();
     if (const int64_t used = count % kLanes<A>; used != 0) {
@@ -246,23 +255,28 @@ class alignas(kCacheLine) Worker {
         V::set(V(filler), V::loadu(last), used).store(last);
       }
     }
-    for (const auto [row, column] : targets()) {
-      row_at(row - tile.rows.begin)[column - tile.classes.begin] = filler;
-    }
+    for (const Entry target : targets()) value_at(tile, target) = filler;
+    for (const Entry& entry : listed_) value_at(tile, entry) = filler;
+  }
+
+  A& value_at(Tile tile, Entry entry) const {
+    return row_at(entry.row - tile.rows.begin)[entry.column - tile.classes.begin];
   }
 
   const Plan<Gemm>& plan_;
   const Problem& problem_;
   Formula formula_;
   const KeptTiles<Gemm>& kept_;
+  const Lists& lists_;
   Tile share_;
   Operands<Gemm> rows_;
   Operands<Gemm> classes_;
   A* tile_;
-  Target* targets_;
+  Entry* targets_;
   int64_t start_;  // where on the inner axis each round begins
   int64_t target_count_ = 0;
-  Range outer_block_{};  // of the current tile
+  c10::ArrayRef<ListedEntry> listed_;  // in the current tile
+  Range outer_block_{};                // of the current tile
   Range inner_block_{};
   Tile next_{};
   Prefetcher prefetcher_;

@@ -57,6 +57,22 @@ __device__ __forceinline__ void store(const Matrix& matrix, int64_t row, int fea
   }
 }
 
+// Adds what one of our own outputs holds, in the accumulator's dtype.
+template <class A>
+__device__ __forceinline__ void add_stored(const Matrix& matrix, int64_t row, int feature,
+                                           int64_t features, Values<A>& values) {
+  if (features % kStep != 0) {
+#pragma unroll
+    for (int i = 0; i < kStep; ++i) {
+      if (feature + i < features) values.at[i] += matrix.row<A>(row)[feature + i];
+    }
+    return;
+  }
+  const Values<A> stored = load_dense<A, A>(matrix, row, feature);
+#pragma unroll
+  for (int i = 0; i < kStep; ++i) values.at[i] += stored.at[i];
+}
+
 // The lanes that share vector `index`. This one takes kStep features at `begin`, then every size *
 // kStep, up to `end`.
 struct LaneGroup {
@@ -177,7 +193,9 @@ __global__ void __launch_bounds__(kClassThreads)
         for (int i = 0; i < kStep; ++i) {
           both.raw.at[i] = factor * (both.raw.at[i] - (projects ? radial * both.vector.at[i] : 0));
         }
-        store(args.out, args.slab.first + group.index, feature, args.features, both.raw);
+        const int64_t row = args.slab.first + group.index;
+        if (args.accumulates) add_stored(args.out, row, feature, args.features, both.raw);
+        store(args.out, row, feature, args.features, both.raw);
       });
 }
 

@@ -43,6 +43,8 @@ struct SlabLogits {
   const void* class_scale;
   const void* bias;
   const void* class_weight;
+  const void* correction;
+  bool has_masks;  // scores of -inf, which stand for the listed classes
   Formula formula;
 };
 
@@ -50,6 +52,13 @@ struct SlabLogits {
 struct SlabStats : SlabLogits {
   void* stats;
   bool store_logits;
+};
+
+// Adds to each row's count how many of its logits are above its threshold, the target's aside. The
+// scores have the accumulator's dtype.
+struct SlabCount : SlabLogits {
+  const void* thresholds;
+  int64_t* counts;
 };
 
 // Writes the gradient by the scores. `out` may be the scores themselves.
@@ -69,6 +78,7 @@ struct FinishClasses {
   bool normalized;     // whether `vectors` are
   const void* factor;  // a scalar
   Matrix out;
+  bool accumulates;  // into `out`, which then has the accumulator's dtype
 };
 
 }  // namespace torch_ext::fc_softmax
@@ -76,6 +86,7 @@ struct FinishClasses {
 namespace torch_ext {
 TE_DECLARE_CUDA_KERNEL(fc_softmax::PrepareClasses);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::SlabStats);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::SlabCount);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::SlabGrad);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::FinishClasses);
 }  // namespace torch_ext

@@ -1,7 +1,11 @@
 // Runs the row kernels on a GPU: a warp or a thread per item.
 #include "core/cuda_helpers.h"
+#include "fc_softmax/cuda/list_kernels.h"
 #include "fc_softmax/cuda/target_kernels.h"
 #include "fc_softmax/cuda/tuning.h"
+#include "fc_softmax/loss/kernels.h"
+#include "fc_softmax/queries/kernels.h"
+#include "fc_softmax/sampling/kernels.h"
 
 namespace torch_ext {
 namespace {
@@ -15,6 +19,11 @@ struct Warp {
 
   __device__ static void check_class_id(bool in_range) {
     CUDA_KERNEL_ASSERT(in_range && "fc_softmax_loss: a target is not a class id");
+  }
+
+  __device__ static void check_margins(bool in_range) {
+    CUDA_KERNEL_ASSERT(in_range &&
+                       "fc_softmax_loss: cosine_scale, arc_margin or cos_margin is out of range");
   }
 
   // Calls use(i, value(i)) for each i in [begin, end).
@@ -76,7 +85,10 @@ void run_items(const Kernel& kernel, const CudaContext& context) {
   void cuda_kernel(const Kernel& args, const CudaContext& context) { \
     run_items(args, context);                                        \
   }
-TE_FOR_EACH_ROW_KERNEL(TE_DEFINE_ROW_KERNEL)
+TE_FOR_EACH_LOSS_KERNEL(TE_DEFINE_ROW_KERNEL)
+TE_FOR_EACH_QUERY_KERNEL(TE_DEFINE_ROW_KERNEL)
+TE_FOR_EACH_SAMPLING_KERNEL(TE_DEFINE_ROW_KERNEL)
 TE_FOR_EACH_TARGET_KERNEL(TE_DEFINE_ROW_KERNEL)
+TE_FOR_EACH_LIST_KERNEL(TE_DEFINE_ROW_KERNEL)
 
 }  // namespace torch_ext

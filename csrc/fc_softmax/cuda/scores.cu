@@ -16,10 +16,19 @@ __device__ __forceinline__ A exp_for(A x) {
   return std::exp(x);
 }
 
-// The classes behind one thread's 16 bytes. kPlain: there is no scale, bias, softcap or smoothing.
-template <class T, bool kPlain>
+// The options that a kernel serves. Each level includes those before it, and takes more registers.
+enum class Level : uint8_t {
+  Plain,
+  Common,  // a scale, a bias, a softcap and label smoothing
+  All,     // the sampling correction, entropy, and masks under a softcap
+};
+
+// The classes behind one thread's 16 bytes.
+template <class T, Level kLevel>
 struct Classes {
   using A = Accumulator<T>;
+  static constexpr bool kPlain = kLevel == Level::Plain;
+  static constexpr bool kAll = kLevel == Level::All;
   static constexpr int kSize = Pack<T>::kSize;
   using Values = Pack<A, kSize>;
 
@@ -32,6 +41,10 @@ struct Classes {
       cap = A(args.formula.softcap);
 #pragma unroll
       for (A& value : scale.values) value *= A(args.scale);
+    }
+    if constexpr (kAll) {
+      correction = load(args.correction, 1);
+      has_masks = args.has_masks;
     }
   }
 
@@ -58,7 +71,10 @@ struct Classes {
     if (!kPlain && cap != 0) {
       const A inverse = 1 / cap;
 #pragma unroll
-      for (A& value : result.values) value = cap * std::tanh(value * inverse);
+      for (int i = 0; i < kSize; ++i) {
+        if (kAll && has_masks && A(dots.values[i]) == kMasked<A>) continue;
+        result.values[i] = cap * std::tanh(result.values[i] * inverse);
+      }
     }
     return result;
   }
@@ -95,6 +111,40 @@ struct Classes {
     stats.weight_sum += weight_sum;
   }
 
+  // Adds these classes' exponentials to exp_sum and entropy_sum, which then start from `max`.
+  __device__ void add_exponentials(RowStats<A>& stats, const Values& logits, A max) const {
+    A exp_sum = 0;
+    A entropy_sum = 0;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      A exponential = exp_for<T>(logits.values[i] - max);
+      if constexpr (kAll) {
+        exponential *= correction.values[i];
+        if (exponential != 0) entropy_sum += exponential * (max - logits.values[i]);
+      }
+      exp_sum += exponential;
+    }
+    if constexpr (kAll) stats.entropy_sum = stats.entropy_sum_at_max(max) + entropy_sum;
+    stats.exp_sum = stats.exp_sum * exp_for<T>(stats.max - max) + exp_sum;
+    stats.max = max;
+  }
+
+  // The gradient by the score of class i; see RowGrad.
+  __device__ A grad_score(const RowGrad<A>& grad, A logit, int i) const {
+    A exponential = exp_for<T>(logit - grad.max);
+    A factor = grad.softmax;
+    if constexpr (kAll) {
+      if (exponential != 0) factor += grad.entropy * (grad.max - logit);
+      exponential *= correction.values[i];
+    }
+    A value = factor * exponential;
+    if constexpr (!kPlain) {
+      value = (value - grad.smoothing * weight.values[i]) * scale.values[i];
+      if (cap != 0 && !(kAll && logit == kMasked<A>)) value *= softcap_slope(logit, cap);
+    }
+    return value;
+  }
+
   __device__ void store(const Matrix& scores, int64_t row, const Values& values) const {
     Pack<T> pack;
 #pragma unroll
@@ -108,20 +158,23 @@ struct Classes {
   Values scale{};
   Values bias{};
   Values weight{};
+  Values correction{};
+  bool has_masks = false;
 };
 
-template <class A>
+template <bool kEntropy, class A>
 __device__ RowStats<A> merge_across_warp(RowStats<A> stats) {
   const A max = warp_reduce(stats.max, [](A a, A b) { return a > b ? a : b; });
   return {max, warp_sum(stats.exp_sum * std::exp(stats.max - max)),
-          warp_sum(stats.gap_sum_at_max(max)), warp_sum(stats.weight_sum)};
+          warp_sum(stats.gap_sum_at_max(max)), warp_sum(stats.weight_sum),
+          kEntropy ? warp_sum(stats.entropy_sum_at_max(max)) : 0};
 }
 
 // A thread block takes kStatsRows whole rows. Each thread runs an online softmax over its classes,
 // so the scores are read once. The threads' RowStats are merged by warp, and then across warps.
-template <class T, bool kPlain>
+template <class T, Level kLevel>
 __global__ void __launch_bounds__(kStatsThreads) slab_stats(SlabStats args) {
-  using Some = Classes<T, kPlain>;
+  using Some = Classes<T, kLevel>;
   using A = typename Some::A;
   int64_t rows[kStatsRows];
   int64_t targets[kStatsRows];
@@ -142,50 +195,69 @@ __global__ void __launch_bounds__(kStatsThreads) slab_stats(SlabStats args) {
 #pragma unroll
     for (int r = 0; r < kStatsRows; ++r) {
       auto logits = classes.logits(dots[r]);
-      if (!kPlain && args.store_logits) classes.store(args.scores, rows[r], logits);
+      if (!Some::kPlain && args.store_logits) classes.store(args.scores, rows[r], logits);
       classes.exclude(logits, targets[r], kMasked<A>);
       A max = stats[r].max;
 #pragma unroll
       for (const A logit : logits.values) max = std::fmax(max, logit);
-      if (!kPlain && args.formula.label_smoothing != 0) {
+      if (!Some::kPlain && args.formula.label_smoothing != 0) {
         classes.add_gaps(stats[r], logits, targets[r], max);
       }
-      A sum = 0;
-#pragma unroll
-      for (const A logit : logits.values) sum += exp_for<T>(logit - max);
-      stats[r].exp_sum = stats[r].exp_sum * exp_for<T>(stats[r].max - max) + sum;
-      stats[r].max = max;
+      classes.add_exponentials(stats[r], logits, max);
     }
   }
 
   constexpr int kWarps = kStatsThreads / kWarpSize;
-  // Each warp's max, exp_sum, gap_sum and weight_sum for each row. Warp r then merges row r.
-  constexpr int kFields = 4;
+  // The first fields of each warp's RowStats for each row. Warp r then merges row r.
+  constexpr int kFields = Some::kAll ? 5 : 4;
   __shared__ A by_warp[kStatsRows][kWarps][kFields];
   const unsigned warp = threadIdx.x / kWarpSize;
   const unsigned lane = threadIdx.x % kWarpSize;
 #pragma unroll
   for (int r = 0; r < kStatsRows; ++r) {
-    const RowStats<A> merged = merge_across_warp(stats[r]);
+    const RowStats<A> merged = merge_across_warp<Some::kAll>(stats[r]);
     if (lane < kFields) {
       by_warp[r][warp][lane] = lane == 0   ? merged.max
                                : lane == 1 ? merged.exp_sum
                                : lane == 2 ? merged.gap_sum
-                                           : merged.weight_sum;
+                               : lane == 3 ? merged.weight_sum
+                                           : merged.entropy_sum;
     }
   }
   __syncthreads();
   if (warp >= kStatsRows || first_row + warp >= args.rows) return;
   const A* part = by_warp[warp][lane % kWarps];
-  const RowStats<A> merged = merge_across_warp(
-      lane < kWarps ? RowStats<A>{part[0], part[1], part[2], part[3]} : RowStats<A>{});
+  const RowStats<A> own{part[0], part[1], part[2], part[3], Some::kAll ? part[kFields - 1] : 0};
+  const RowStats<A> merged = merge_across_warp<Some::kAll>(lane < kWarps ? own : RowStats<A>{});
   if (lane == 0) static_cast<RowStats<A>*>(args.stats)[first_row + warp].merge(merged);
 }
 
+// A thread block takes one row. Integers add up to the same in any order.
+template <class A>
+__global__ void __launch_bounds__(kCountThreads) slab_count(SlabCount args) {
+  using Some = Classes<A, Level::All>;
+  const int64_t row = blockIdx.x;
+  const int64_t target = args.columns[row] - args.slab.first;
+  const A threshold = static_cast<const A*>(args.thresholds)[row];
+  unsigned long long count = 0;  // the type that atomicAdd takes
+  for (int64_t begin = int64_t{threadIdx.x} * Some::kSize; begin < args.slab.count;
+       begin += int64_t{kCountThreads} * Some::kSize) {
+    const Some classes(args, begin);
+    auto logits = classes.logits(*classes.in(args.scores, row));
+    classes.exclude(logits, target, kMasked<A>);
+#pragma unroll
+    for (const A logit : logits.values) count += logit > threshold ? 1 : 0;
+  }
+  count = warp_sum(count);
+  if (threadIdx.x % kWarpSize == 0) {
+    atomicAdd(reinterpret_cast<decltype(count)*>(args.counts + row), count);
+  }
+}
+
 // The grid's x runs along the classes, and its y along the rows.
-template <class T, bool kPlain>
+template <class T, Level kLevel>
 __global__ void __launch_bounds__(kGradThreads) slab_grad(SlabGrad args) {
-  using Some = Classes<T, kPlain>;
+  using Some = Classes<T, kLevel>;
   using A = typename Some::A;
   const int64_t begin = (int64_t{blockIdx.x} * kGradThreads + threadIdx.x) * Some::kSize;
   if (begin >= args.slab.count) return;
@@ -204,17 +276,10 @@ __global__ void __launch_bounds__(kGradThreads) slab_grad(SlabGrad args) {
     }
 #pragma unroll
     for (int r = 0; r < kGradRows; ++r) {
-      const RowGrad<A>& grad = grads[r];
       auto values = classes.logits(dots[r]);
 #pragma unroll
       for (int i = 0; i < Some::kSize; ++i) {
-        const A logit = values.values[i];
-        A value = grad.softmax * exp_for<T>(logit - grad.max);
-        if constexpr (!kPlain) {
-          value = (value - grad.smoothing * classes.weight.values[i]) * classes.scale.values[i];
-          if (classes.cap != 0) value *= softcap_slope(logit, classes.cap);
-        }
-        values.values[i] = value;
+        values.values[i] = classes.grad_score(grads[r], values.values[i], i);
       }
       classes.exclude(values, targets[r], 0);
       if (first_row + r < args.rows) classes.store(args.out, first_row + r, values);
@@ -222,10 +287,20 @@ __global__ void __launch_bounds__(kGradThreads) slab_grad(SlabGrad args) {
   }
 }
 
-bool is_plain(const SlabLogits& args) {
+// Calls body(T{}, level) with the scores' type, and the lowest Level that serves the arguments.
+template <class Body>
+void dispatch_scores(const SlabLogits& args, const Body& body) {
   const Formula& formula = args.formula;
-  return args.bias == nullptr && formula.cosine_scale == 0 && formula.softcap == 0 &&
-         formula.label_smoothing == 0;
+  dispatch_floating(args.scores.dtype, [&](auto type) {
+    if (args.correction != nullptr || formula.entropy || (args.has_masks && formula.softcap != 0)) {
+      body(type, std::integral_constant<Level, Level::All>{});
+    } else if (args.bias != nullptr || args.scale != 1 || args.class_scale != nullptr ||
+               formula.softcap != 0 || formula.label_smoothing != 0) {
+      body(type, std::integral_constant<Level, Level::Common>{});
+    } else {
+      body(type, std::integral_constant<Level, Level::Plain>{});
+    }
+  });
 }
 
 }  // namespace
@@ -234,22 +309,28 @@ bool is_plain(const SlabLogits& args) {
 template <>
 void cuda_kernel(const fc_softmax::SlabStats& args, const CudaContext& context) {
   using namespace fc_softmax;
-  dispatch_floating(args.scores.dtype, [&]<class T>(T) {
-    start_kernel(is_plain(args) ? slab_stats<T, true> : slab_stats<T, false>,
-                 ceil_div(args.rows, kStatsRows), kStatsThreads, context, args);
+  dispatch_scores(args, [&]<class T, class Chosen>(T, Chosen) {
+    start_kernel(slab_stats<T, Chosen::value>, ceil_div(args.rows, kStatsRows), kStatsThreads,
+                 context, args);
   });
+}
+
+template <>
+void cuda_kernel(const fc_softmax::SlabCount& args, const CudaContext& context) {
+  using namespace fc_softmax;
+  start_kernel(args.scores.dtype == ScalarType::Double ? slab_count<double> : slab_count<float>,
+               args.rows, kCountThreads, context, args);
 }
 
 template <>
 void cuda_kernel(const fc_softmax::SlabGrad& args, const CudaContext& context) {
   using namespace fc_softmax;
-  dispatch_floating(args.scores.dtype, [&]<class T>(T) {
+  dispatch_scores(args, [&]<class T, class Chosen>(T, Chosen) {
     const int64_t across = ceil_div(args.slab.count, kGradThreads * Pack<T>::kSize);
     const int64_t down =
         std::min(ceil_div(args.rows, kGradRows),
                  ceil_div(int64_t{context.multiprocessors} * kGradBlocksPerSm, across));
-    start_kernel(is_plain(args) ? slab_grad<T, true> : slab_grad<T, false>, dim3(across, down),
-                 kGradThreads, context, args);
+    start_kernel(slab_grad<T, Chosen::value>, dim3(across, down), kGradThreads, context, args);
   });
 }
 

@@ -1,12 +1,14 @@
 #include "fc_softmax/cuda/slabs.h"
 
 #include <ATen/Context.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/sum.h>
 
 #include "core/allocate.h"
 #include "core/launch.h"
+#include "fc_softmax/cuda/pair_steps.h"
 #include "fc_softmax/cuda/sm90/tuning.h"
 
 namespace torch_ext::fc_softmax {
@@ -37,8 +39,28 @@ void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool ac
   }
 }
 
+int64_t affordable_bytes(int64_t bytes, const at::Tensor& weight) {
+  if (at::isTensorSubclassLike(weight)) return bytes;
+  for (; bytes > kLeastProbeBytes; bytes /= 2) {
+    try {
+      // PyTorch's allocator keeps the block, and hands it to the allocation that follows.
+      allocate({bytes}, weight.options().dtype(at::kByte));
+      break;
+    } catch (const c10::OutOfMemoryError&) {
+      continue;
+    }
+  }
+  return bytes;
+}
+
+bool correction_is_bias(const Options& options) {
+  const Formula& formula = options.formula;
+  return !options.needs_correct && formula.softcap == 0 && formula.label_smoothing == 0 &&
+         !formula.entropy;
+}
+
 KeptSizes::KeptSizes(const c10::SymInt& rows, const c10::SymInt& classes, const at::Tensor& weight,
-                     const Options& options)
+                     const Options& options, bool sampled)
     : padded_classes((classes + kSlabStep - 1) / kSlabStep * kSlabStep) {
   const int64_t features = weight.sym_size(1).guard_int(__FILE__, __LINE__);
   const bool cosine = options.formula.cosine_scale != 0;
@@ -48,7 +70,7 @@ KeptSizes::KeptSizes(const c10::SymInt& rows, const c10::SymInt& classes, const 
   const bool normalizes =
       options.gemm_dtype == ScalarType::Half ||
       (options.gemm_dtype == ScalarType::BFloat16 && features <= sm90::kMaxFusedFeatures);
-  copies_weight = weight.scalar_type() != options.gemm_dtype || options.sample_rate < 1 ||
+  copies_weight = weight.scalar_type() != options.gemm_dtype || sampled ||
                   features % kFeatureStep != 0 || !weight.is_contiguous() ||
                   weight.sym_storage_offset() % kFeatureStep != 0 || (cosine && normalizes);
   const auto workspace = static_cast<int64_t>(options.workspace_bytes);
@@ -57,22 +79,33 @@ KeptSizes::KeptSizes(const c10::SymInt& rows, const c10::SymInt& classes, const 
   if (!copies_weight || copy > workspace / 2) copy = 0;
   scratch = std::min(workspace / kScratchDivisor, kMaxScratchBytes);
   const c10::SymInt room = workspace - scratch;
-  const c10::SymInt logits = (rows * padded_classes * size_of(options.gemm_dtype)).min(room);
-  // The copy and the scores compete for the room. A kept byte of scores saves `features` flops, and
-  // a kept byte of the copy three bytes of traffic. Up to the widest vectors that Hopper's kernels
-  // take, the copy is worth more, and those kernels need it. Beyond, it is kept only if all scores
-  // fit too. That is arithmetic, as a branch would fix the number of rows in a trace.
-  if (copy > 0 && features > sm90::kMaxFeatures) copy *= ((room - logits) / copy).min(1);
-  scores = logits.min(room - copy);
+  const auto logits = [&](const c10::SymInt& count) {
+    return (count * padded_classes * size_of(options.gemm_dtype)).min(room);
+  };
+  scores = logits(rows);
+  // All blocks of rows share the copy, so unless there is a cap it comes on top of their scores.
+  const bool in_blocks = options.block_rows > 0;
+  if (in_blocks && options.default_workspace) return;
+  // Otherwise the copy and the scores compete for the room. A kept byte of scores saves `features`
+  // flops, and a kept byte of the copy three bytes of traffic. Up to the widest vectors that
+  // Hopper's kernels take, the copy is worth more, and those kernels need it. Beyond, it is kept
+  // only if all scores fit too. That is arithmetic, as a branch would fix the number of rows in a
+  // trace.
+  if (copy > 0 && features > sm90::kMaxFeatures) {
+    copy *= ((room - (in_blocks ? logits(options.block_rows) : scores)) / copy).min(1);
+  }
+  scores = scores.min(room - copy);
 }
 
-Slabs::Slabs(const SweepInputs& inputs)
+Slabs::Slabs(const SweepInputs& inputs, const SweepGrads& grads)
     : inputs(inputs),
-      accumulator(inputs.weight.options().dtype(inputs.options.accumulator_dtype())),
-      sizes_(inputs.rows(), inputs.classes(), inputs.weight, inputs.options) {
+      accumulator(inputs.accumulator()),
+      sizes_(inputs.rows(), inputs.classes(), inputs.weight, inputs.options,
+             inputs.sample.defined()),
+      prepared_(inputs.phase == Phase::Backward || inputs.follows_block),
+      accumulates_(grads.accumulates) {
   const Options& options = inputs.options;
   const int64_t padded = sizes_.padded_classes.expect_int();
-  prepared_ = inputs.phase == Phase::Backward;
   if (sizes_.norms > 0) {
     inverse_norms_ = take({padded}, options.accumulator_dtype());
     prepared_ &= inverse_norms_.defined();
@@ -80,10 +113,17 @@ Slabs::Slabs(const SweepInputs& inputs)
     if (!prepared_) inverse_norms_.slice(0, inputs.classes()).zero_();
   }
   if (sizes_.copy > 0) kept_copy_ = take({padded, inputs.gemm_input.size(1)}, options.gemm_dtype);
+  needs_raw_grad_ = grads.weight.defined() && !gemm_can_write(grads);
   const auto pad = [&](const at::Tensor& values) {
     return values.defined() ? at::constant_pad_nd(values, {0, padded - inputs.classes()}) : values;
   };
-  bias_ = pad(inputs.bias);
+  if (inputs.correction.defined() && correction_is_bias(options)) {
+    const at::Tensor shift = inputs.correction.log();
+    bias_ = pad(inputs.bias.defined() ? shift.add_(inputs.bias) : shift);
+  } else {
+    bias_ = pad(inputs.bias);
+    correction_ = pad(inputs.correction);
+  }
   class_weight_ = pad(inputs.class_weight);
 }
 
@@ -91,15 +131,17 @@ std::vector<Slab> Slabs::cut(Slab range, int64_t entry_bytes) const {
   // Beside its scores, a class may need a copy of its vector, and room for its raw gradient.
   const ScalarType dtype = inputs.options.gemm_dtype;
   int64_t vector_bytes = has_all_vectors() ? 0 : size_of(dtype);
-  if (!gemm_can_write(inputs.weight.scalar_type())) vector_bytes += accumulator.dtype().itemsize();
+  if (needs_raw_grad_) vector_bytes += accumulator.dtype().itemsize();
   if (entry_bytes > 0 && needs_float32_factors(dtype, inputs.weight.device())) {
     entry_bytes += size_of(at::kFloat);
     vector_bytes += size_of(at::kFloat);
   }
   const int64_t class_bytes =
       inputs.rows() * entry_bytes + inputs.gemm_input.size(1) * vector_bytes;
-  const int64_t allowance =
-      class_bytes == 0 ? range.count + kSlabStep : sizes_.scratch.expect_int() / class_bytes;
+  int64_t bytes =
+      std::min(sizes_.scratch.expect_int(), round_up(range.count, kSlabStep) * class_bytes);
+  if (inputs.options.default_workspace) bytes = affordable_bytes(bytes, inputs.weight);
+  const int64_t allowance = class_bytes == 0 ? range.count + kSlabStep : bytes / class_bytes;
   const int64_t widest = std::max(allowance / kSlabStep, int64_t{1}) * kSlabStep;
   std::vector<Slab> slabs;
   // cuBLAS is five times slower on a number of classes that is no multiple of 8, so the last few
@@ -151,16 +193,23 @@ at::Tensor Slabs::scratch_scores(Slab slab, ScalarType dtype) const {
       .narrow(1, 0, slab.count);
 }
 
+void Slabs::compute_scores(Slab slab, const at::Tensor& vectors, const at::Tensor& scores) const {
+  gemm_into(scores, inputs.gemm_input, vectors.t());
+  mask_listed(inputs, slab, scores);
+}
+
 SlabLogits Slabs::logits(Slab slab, const at::Tensor& scores) const {
   const Formula& formula = inputs.options.formula;
   return {.slab = slab,
           .scores = matrix_of(scores),
           .rows = inputs.rows(),
           .columns = inputs.columns.const_data_ptr<int64_t>(),
-          .scale = formula.cosine_scale != 0 ? formula.cosine_scale : 1,
+          .scale = formula.scale(),
           .class_scale = sizes_.copies_weight ? nullptr : at_slab(inverse_norms_, slab),
           .bias = at_slab(bias_, slab),
           .class_weight = at_slab(class_weight_, slab),
+          .correction = at_slab(correction_, slab),
+          .has_masks = inputs.listed.defined(),
           .formula = formula};
 }
 
@@ -172,10 +221,10 @@ void Slabs::add_grads(Slab slab, const at::Tensor& grad_scores, const at::Tensor
     at::sum_out(sums, grad_scores, 0, false, sums.scalar_type());
   }
   if (!grads.weight.defined()) return;
-  const bool in_place = gemm_can_write(grads.weight.scalar_type());
+  const bool in_place = !needs_raw_grad_;
   const at::Tensor raw = in_place ? grads.weight.narrow(0, slab.first, slab.count)
                                   : allocate({slab.count, rows.size(1)}, accumulator);
-  gemm_into(raw, grad_scores.t(), rows);
+  gemm_into(raw, grad_scores.t(), rows, in_place && accumulates_);
   if (in_place && !inverse_norms_.defined() && !inverse_grad_scale_.defined()) return;
   FinishClasses args = finish(slab, vectors, grads.weight);
   args.raw = matrix_of(raw);
@@ -190,22 +239,27 @@ FinishClasses Slabs::finish(Slab slab, const at::Tensor& vectors,
           .inverse_norms = at_slab(inverse_norms_, slab),
           .normalized = sizes_.copies_weight,
           .factor = data_or_null(inverse_grad_scale_),
-          .out = matrix_of(grad_weight, inputs.sample)};
+          .out = matrix_of(grad_weight),
+          .accumulates = accumulates_};
 }
 
 at::Tensor Slabs::scale_grads(const at::Tensor& row_grads) {
   if (inputs.options.gemm_dtype != ScalarType::Half) return row_grads;
   constexpr int64_t kSoftmax = offsetof(RowGrad<float>, softmax) / sizeof(float);
   constexpr int64_t kSmoothing = offsetof(RowGrad<float>, smoothing) / sizeof(float);
+  constexpr int64_t kEntropy = offsetof(RowGrad<float>, entropy) / sizeof(float);
   constexpr double kLargestEntry = 32768;
+  const Formula& formula = inputs.options.formula;
   const at::Tensor largest = row_grads.abs().amax(0);
+  at::Tensor softmax = largest[kSoftmax];
+  if (formula.entropy) softmax = softmax.add(largest[kEntropy]);  // as x exp(-x) < 1
+  if (correction_.defined()) softmax = softmax.mul(correction_.amax());
   at::Tensor smoothing = largest[kSmoothing];
   if (class_weight_.defined()) smoothing = smoothing.mul(class_weight_.abs().amax());
-  const double scale = std::max(inputs.options.formula.cosine_scale, 1.0);
-  inverse_grad_scale_ =
-      largest[kSoftmax].add(smoothing).mul_(scale / kLargestEntry).clamp_min_(1e-30);
+  const double scale = std::max(formula.scale(), 1.0);
+  inverse_grad_scale_ = softmax.add(smoothing).mul_(scale / kLargestEntry).clamp_min_(1e-30);
   at::Tensor scaled = row_grads.clone();
-  scaled.slice(1, kSoftmax, kSmoothing + 1).div_(inverse_grad_scale_);
+  scaled.slice(1, kSoftmax).div_(inverse_grad_scale_);  // every field but `max`
   return scaled;
 }
 
@@ -215,10 +269,14 @@ void Slabs::unscale_grads(const SweepGrads& grads) const {
   }
 }
 
-bool Slabs::gemm_can_write(ScalarType grad_dtype) const {
-  const bool both_bfloat16 = grad_dtype == at::kBFloat16 && inputs.options.gemm_dtype == grad_dtype;
-  return !inputs.sample.defined() && inputs.features() == inputs.gemm_input.size(1) &&
-         (grad_dtype == accumulator.dtype() || both_bfloat16);
+bool Slabs::gemm_can_write(const SweepGrads& grads) const {
+  const ScalarType dtype = inputs.options.gemm_dtype;
+  // FinishClasses would also apply to the earlier sum, and float16's scale differs by block.
+  if (grads.accumulates && (inverse_norms_.defined() || dtype == at::kHalf)) return false;
+  const ScalarType grad_dtype = grads.weight.scalar_type();
+  return inputs.features() == inputs.gemm_input.size(1) &&
+         (grad_dtype == accumulator.dtype() ||
+          (grad_dtype == at::kBFloat16 && dtype == grad_dtype));
 }
 
 void* Slabs::at_slab(const at::Tensor& values, Slab slab) const {

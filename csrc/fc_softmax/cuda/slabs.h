@@ -10,18 +10,26 @@ namespace torch_ext::fc_softmax {
 // out = a b, or out += a b. `out` may be float32 where the factors are narrower.
 void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate = false);
 
-// The gradients by all logits but the targets'. Undefined ones are not wanted.
+// `bytes`, halved until the weight's device can allocate that many. A traced call gets them all.
+int64_t affordable_bytes(int64_t bytes, const at::Tensor& weight);
+
+// Whether the logarithm of the sampling correction may simply be added to the logits, as a bias.
+bool correction_is_bias(const Options& options);
+
+// The gradients by all logits but the pairs'. Undefined ones are not wanted.
 struct SweepGrads {
   at::Tensor gemm_input;  // in the accumulator's dtype; ignored rows are left unwritten
-  at::Tensor weight;      // only the sample's rows are written
+  at::Tensor weight;
   at::Tensor bias;
+  bool accumulates = false;  // into `weight` alone
 };
 
 // The bytes of SweepInputs::kept hold, each if there is room: the inverse norms, a copy of the
-// weight for the GEMMs, and then whatever the sweep asks for with Slabs::take().
+// weight for the GEMMs, and then whatever the sweep asks for with Slabs::take(). The first
+// two are the same for all blocks of rows.
 struct KeptSizes {
   KeptSizes(const c10::SymInt& rows, const c10::SymInt& classes, const at::Tensor& weight,
-            const Options& options);
+            const Options& options, bool sampled);
 
   c10::SymInt padded_classes;
   bool copies_weight;  // the GEMMs cannot read it as it is
@@ -33,7 +41,7 @@ struct KeptSizes {
 
 class Slabs {
  public:
-  explicit Slabs(const SweepInputs& inputs);
+  explicit Slabs(const SweepInputs& inputs, const SweepGrads& grads = {});
 
   // Cuts `range` into slabs whose scratch fits the allowance. A score takes `entry_bytes` of it.
   std::vector<Slab> cut(Slab range, int64_t entry_bytes) const;
@@ -49,6 +57,8 @@ class Slabs {
   at::Tensor vectors(Slab slab);
   bool has_all_vectors() const { return !sizes_.copies_weight || kept_copy_.defined(); }
   at::Tensor scratch_scores(Slab slab, ScalarType dtype) const;
+  // Multiplies the rows by the slab's vectors, and masks the listed classes.
+  void compute_scores(Slab slab, const at::Tensor& vectors, const at::Tensor& scores) const;
   // The arguments that tell a kernel how to turn these scores into logits.
   SlabLogits logits(Slab slab, const at::Tensor& scores) const;
 
@@ -67,17 +77,20 @@ class Slabs {
   const at::TensorOptions accumulator;
 
  private:
-  // Whether cuBLAS can write straight into a weight gradient of this dtype.
-  bool gemm_can_write(ScalarType grad_dtype) const;
+  // Whether cuBLAS can put its result straight into the weight's gradient.
+  bool gemm_can_write(const SweepGrads& grads) const;
   void* at_slab(const at::Tensor& values, Slab slab) const;
 
   KeptSizes sizes_;
   int64_t taken_ = 0;
-  bool prepared_ = false;  // forward has filled in the norms and the copy
+  bool prepared_;                // an earlier sweep has filled in the norms and the copy
+  bool accumulates_;             // into the weight's gradient
+  bool needs_raw_grad_ = false;  // scratch for cuBLAS's part of the weight's gradient
   at::Tensor inverse_norms_;
   at::Tensor kept_copy_;
   at::Tensor bias_;
   at::Tensor class_weight_;
+  at::Tensor correction_;
   at::Tensor inverse_grad_scale_;
 };
 

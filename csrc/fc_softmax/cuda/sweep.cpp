@@ -6,8 +6,8 @@
 
 #include "core/allocate.h"
 #include "core/launch.h"
+#include "fc_softmax/cuda/pair_steps.h"
 #include "fc_softmax/cuda/sm90/sweep.h"
-#include "fc_softmax/cuda/target_kernels.h"
 
 namespace torch_ext::fc_softmax {
 namespace {
@@ -45,47 +45,34 @@ BestLogits best_of_rows(const at::Tensor& logits, int64_t count) {
   return {best, columns.gather(1, places)};
 }
 
-TargetPairs pairs_of(const SweepInputs& inputs) {
-  return {matrix_of(inputs.input),   matrix_of(inputs.weight, inputs.sample),
-          data_or_null(inputs.bias), inputs.features(),
-          inputs.options.formula,    inputs.phase == Phase::Forward};
-}
-
 // Room for the slabs' part of `grads`.
 SweepGrads allocate_sweep_grads(const SweepInputs& inputs, const LayerGrads& grads) {
   const at::TensorOptions accumulator = inputs.accumulator();
-  SweepGrads swept{.weight = grads.weight, .bias = grads.bias};
+  SweepGrads swept{.weight = grads.weight, .bias = grads.bias, .accumulates = grads.accumulates};
   if (grads.input.defined())
     swept.gemm_input = allocate(inputs.gemm_input.sym_sizes(), accumulator);
   // With several rows per class, the targets' terms cancel much of the sweep's, which must not
   // have been rounded by then. Such a weight is no larger than twice the input.
-  const bool cancels = inputs.weight.size(0) <= 2 * inputs.rows();
+  const bool cancels = inputs.classes() <= 2 * inputs.rows();
   if (cancels && grads.weight.defined() && grads.weight.dtype() != accumulator.dtype()) {
-    swept.weight = allocate(inputs.weight.sym_sizes(), accumulator);
-    if (inputs.sample.defined()) swept.weight.zero_();
+    swept.weight = allocate(grads.weight.sym_sizes(), accumulator);
+  }
+  if (grads.accumulates && grads.bias.defined()) {
+    swept.bias = allocate(grads.bias.sym_sizes(), accumulator);
   }
   return swept;
 }
 
-// Completes `grads`: adds the targets' terms to the slabs' part.
-void add_targets(const SweepInputs& inputs, const at::Tensor& row_grads, const SweepGrads& swept,
-                 const LayerGrads& grads) {
-  const int64_t rows = inputs.rows();
-  const TargetPairs pairs = pairs_of(inputs);
-  const at::Tensor terms = allocate({rows, 2}, inputs.accumulator());
-  launch_cuda(terms.device(),
-              FinishRows{inputs.items(rows), pairs, inputs.columns.const_data_ptr<int64_t>(),
-                         row_grads.const_data_ptr(), matrix_of(swept.gemm_input),
-                         grads.input_factor, matrix_of(grads.input), terms.data_ptr()});
-  if (!swept.weight.defined() && !swept.bias.defined()) return;
-  const auto [columns, order] = inputs.columns.sort(/*stable=*/true, 0, false);
-  const int64_t spans = std::max<int64_t>(ceil_div(inputs.features(), AddTargetGrads::kSpan), 1);
-  launch_cuda(
-      terms.device(),
-      AddTargetGrads{inputs.items(rows * spans), pairs, rows, columns.const_data_ptr<int64_t>(),
-                     order.const_data_ptr<int64_t>(), terms.const_data_ptr(),
-                     matrix_of(swept.weight, inputs.sample), data_or_null(swept.bias)});
-  if (!swept.weight.is_same(grads.weight)) grads.weight.copy_(swept.weight);
+// Calls body(a slab's logits, its scores) for all classes. The scores have the accumulator's dtype.
+template <class Body>
+void for_each_wide_slab(const SweepInputs& inputs, const Body& body) {
+  Slabs slabs(inputs);
+  const ScalarType dtype = inputs.options.accumulator_dtype();
+  for (const Slab slab : slabs.cut(slabs.all(), static_cast<int64_t>(c10::elementSize(dtype)))) {
+    const at::Tensor scores = slabs.scratch_scores(slab, dtype);
+    slabs.compute_scores(slab, slabs.vectors(slab), scores);
+    body(slabs.logits(slab, scores), scores);
+  }
 }
 
 class CudaSweep final : public Sweep {
@@ -93,61 +80,85 @@ class CudaSweep final : public Sweep {
   c10::SymInt kept_bytes(const c10::SymInt& rows, const c10::SymInt& classes,
                          const at::Tensor& weight, const Options& options) const override {
     if (!options.any_grad()) return 0;
-    const KeptSizes sizes(rows, classes, weight, options);
+    const KeptSizes sizes(rows, classes, weight, options, options.sample_rate < 1);
     return sizes.norms + sizes.copy +
            (sm90::supports(weight, options) ? sm90::kept_bytes(rows, weight, options, sizes)
                                             : sizes.scores);
+  }
+
+  std::optional<BlockSizes> block_sizes(const at::Tensor& weight,
+                                        const Options& options) const override {
+    if (sm90::supports(weight, options) && !sm90::keeps_exponentials(weight, options)) return {};
+    const auto bytes = static_cast<int64_t>(c10::elementSize(options.gemm_dtype));
+    return BlockSizes{.logit_bytes = ceil_div(bytes * kScratchDivisor, kScratchDivisor - 1),
+                      .free_bytes = kFreeLogitBytes,
+                      .rows = kBlockRows,
+                      .least_rows = bytes == 2 ? kLeastBlockRows16Bit : kLeastBlockRows};
+  }
+
+  int64_t affordable(int64_t bytes, const at::Tensor& weight) const override {
+    return affordable_bytes(bytes, weight);
   }
 
   void prepare(SweepInputs& inputs, const TargetColumns& targets,
                const at::Tensor& stats) const override {
     inputs.gemm_input = allocate({inputs.rows(), round_up(inputs.features(), kFeatureStep)},
                                  stats.options().dtype(inputs.options.gemm_dtype));
-    launch_cuda(stats.device(), PrepareRows{inputs.items(inputs.rows()), pairs_of(inputs), targets,
-                                            inputs.columns.data_ptr<int64_t>(),
-                                            matrix_of(inputs.gemm_input), stats.data_ptr()});
+    prepare_rows(inputs, targets, stats);
   }
 
   void forward(const SweepInputs& inputs, const at::Tensor& stats) const override {
+    measure_listed(inputs);
     Slabs slabs(inputs);
     if (sm90::supports(inputs.weight, inputs.options)) return sm90::forward(slabs, stats);
     for_each_slab(slabs, [&](Slab slab, const at::Tensor& kept) {
       const at::Tensor scores =
           kept.defined() ? kept : slabs.scratch_scores(slab, inputs.options.gemm_dtype);
-      gemm_into(scores, inputs.gemm_input, slabs.vectors(slab).t());
+      slabs.compute_scores(slab, slabs.vectors(slab), scores);
       launch_cuda(scores.device(), SlabStats{slabs.logits(slab, scores), stats.data_ptr()});
     });
   }
 
   BestLogits best(const SweepInputs& inputs, const at::Tensor& stats,
                   int64_t count) const override {
-    Slabs slabs(inputs);
+    measure_listed(inputs);
     BestLogits best{stats.new_empty({inputs.rows(), 0}),
                     inputs.columns.new_empty({inputs.rows(), 0})};
-    for (const Slab slab : slabs.cut(slabs.all(), stats.element_size())) {
-      const at::Tensor scores = slabs.scratch_scores(slab, stats.scalar_type());
-      gemm_into(scores, inputs.gemm_input, slabs.vectors(slab).t());
-      launch_cuda(scores.device(), SlabStats{slabs.logits(slab, scores), stats.data_ptr(), true});
+    for_each_wide_slab(inputs, [&](const SlabLogits& logits, const at::Tensor& scores) {
+      launch_cuda(scores.device(), SlabStats{logits, stats.data_ptr(), true});
       const BestLogits found = best_of_rows(scores, count);
       const BestLogits merged = best_of_rows(at::cat({best.logits, found.logits}, 1), count);
-      best = {merged.logits,
-              at::cat({best.columns, found.columns.add(slab.first)}, 1).gather(1, merged.columns)};
-    }
+      const at::Tensor columns = at::cat({best.columns, found.columns.add(logits.slab.first)}, 1);
+      best = {merged.logits, columns.gather(1, merged.columns)};
+    });
     const auto [logits, places] = best.logits.sort(1, /*descending=*/true);
     return {logits, best.columns.gather(1, places)};
+  }
+
+  at::Tensor count_above(const SweepInputs& inputs, const at::Tensor& /*stats*/,
+                         const at::Tensor& thresholds) const override {
+    const at::Tensor dense = dense_as(thresholds, inputs.options.accumulator_dtype());
+    at::Tensor counts = inputs.columns.new_zeros({inputs.rows()});
+    for_each_wide_slab(inputs, [&](const SlabLogits& logits, const at::Tensor& scores) {
+      launch_cuda(scores.device(),
+                  SlabCount{logits, dense.const_data_ptr(), counts.data_ptr<int64_t>()});
+    });
+    return counts;
   }
 
   void backward(const SweepInputs& inputs, const at::Tensor& row_grads,
                 const LayerGrads& layer_grads) const override {
     const SweepGrads grads = allocate_sweep_grads(inputs, layer_grads);
     sweep_slabs(inputs, row_grads, grads);
-    add_targets(inputs, row_grads, grads, layer_grads);
+    add_pairs(inputs, row_grads, grads, layer_grads);
+    if (!grads.weight.is_same(layer_grads.weight)) layer_grads.weight.copy_(grads.weight);
+    if (!grads.bias.is_same(layer_grads.bias)) layer_grads.bias.add_(grads.bias);
   }
 
  private:
   static void sweep_slabs(const SweepInputs& inputs, const at::Tensor& row_grads,
                           const SweepGrads& grads) {
-    Slabs slabs(inputs);
+    Slabs slabs(inputs, grads);
     const at::Tensor scaled = slabs.scale_grads(row_grads);
     if (sm90::supports(inputs.weight, inputs.options)) {
       sm90::backward(slabs, scaled, grads);
@@ -156,7 +167,7 @@ class CudaSweep final : public Sweep {
         // The gradients do not overwrite kept scores, which a second backward may need.
         const at::Tensor scores = slabs.scratch_scores(slab, inputs.options.gemm_dtype);
         const at::Tensor vectors = slabs.vectors(slab);
-        if (!kept.defined()) gemm_into(scores, inputs.gemm_input, vectors.t());
+        if (!kept.defined()) slabs.compute_scores(slab, vectors, scores);
         launch_cuda(scores.device(), SlabGrad{slabs.logits(slab, kept.defined() ? kept : scores),
                                               scaled.const_data_ptr(), matrix_of(scores)});
         slabs.add_grads(slab, scores, vectors, inputs.gemm_input, grads);

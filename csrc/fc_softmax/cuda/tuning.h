@@ -10,9 +10,21 @@ namespace torch_ext::fc_softmax {
 constexpr int64_t kScratchDivisor = 4;
 constexpr int64_t kMaxScratchBytes = int64_t{2} << 30;
 
+// Under the default workspace, smaller allocations than this are not tried out in advance.
+constexpr int64_t kLeastProbeBytes = int64_t{16} << 20;
+
+// Blocks of rows; see BlockSizes. These are estimates, on the generous side: no GPU has timed them.
+// Each block reads and writes the weight's float32 gradient. With the fewest rows that takes as
+// long as two products on an H100, whose 16-bit products are at least twice as fast as its others.
+constexpr int64_t kFreeLogitBytes = int64_t{3} << 29;
+constexpr int64_t kBlockRows = 4096;
+constexpr int64_t kLeastBlockRows16Bit = 512;
+constexpr int64_t kLeastBlockRows = 128;
+
 // In scores.cu a thread takes several rows, so that it reads the classes' factors once for all.
 constexpr int kStatsThreads = 512;
 constexpr int kStatsRows = 2;
+constexpr int kCountThreads = 256;
 constexpr int kGradThreads = 256;
 constexpr int kGradRows = 4;
 constexpr int kGradBlocksPerSm = 128;  // enough to fill the GPU; further rows are looped over

@@ -52,6 +52,11 @@ struct Header {
   int64_t input_grad;
   int64_t any_grad;
   int64_t grad_mode;
+  int64_t layer_grad;
+  int64_t margins_grad;
+  int64_t default_workspace;
+  int64_t workspace_bytes;
+  int64_t list_size;
   // These come from the device.
   ShardRecord record;
   int64_t fingerprint;
@@ -68,10 +73,13 @@ int64_t hash_settings(const Declaration& declaration) {
   const bool runs_backward = options.static_rows && options.any_grad();
   options.workspace_bytes = 0;
   options.input_grad = options.weight_grad = options.bias_grad = false;
+  options.default_workspace = options.needs_correct = options.sparse = false;
+  if (!options.static_rows) options.margins_grad = false;
   const size_t hash = c10::get_hash(
       c10::ArrayRef<double>(options.reals()), c10::IntArrayRef(options.integers()),
       declaration.weight.size(-1), declaration.weight.scalar_type(), hash_op(declaration),
-      declaration.mode, options.static_rows ? declaration.rows : 0, runs_backward);
+      declaration.mode, options.static_rows ? declaration.rows : 0,
+      options.static_rows ? declaration.list_size : 0, runs_backward);
   return static_cast<int64_t>(hash >> 1);
 }
 
@@ -137,7 +145,7 @@ Agreement agree_without_waiting(const Group& group, const Declaration& declarati
     const at::Tensor scales = field(offsetof(ShardRecord, log_gradient_scale)).view(at::kDouble);
     require(scales.sub(scales[0]).abs_().gt(kScaleTolerance).logical_not_(), kUnequalScales);
   }
-  return {declaration.rows, options.input_grad};
+  return Agreement::of(options);
 }
 
 [[noreturn]] void raise_mistake(const Group& group, const Declaration& declaration, int64_t rank) {
@@ -160,9 +168,11 @@ void check_calls(const Declaration& declaration, c10::ArrayRef<Header> headers) 
                 ". ", kTogether);
     TORCH_CHECK(header.best_count == first.best_count, differ(), "options: topk's k is ",
                 first.best_count, " and ", header.best_count, ". Pass the same k on all ranks");
-    TORCH_CHECK(header.settings == first.settings, differ(), "options, sizes, dtype, autocast, ",
-                "training or gradient mode, or under max_rows in whether they need any gradient. ",
-                kTogether);
+    TORCH_CHECK(
+        header.settings == first.settings, differ(), "options, sizes, dtype, autocast, ",
+        "training or gradient mode, or under max_rows in whether they need any gradient, in which "
+        "layers are frozen, their workspace_mib or the length of their lists of ids. ",
+        kTogether);
     TORCH_CHECK(!options.replicated_input || header.rows == first.rows, kHead,
                 "with replicated_input=True every rank must pass the same rows, but rank 0 has ",
                 first.rows, " and rank ", rank, " has ", header.rows);
@@ -245,10 +255,20 @@ Agreement agree(const Group& group, const Declaration& declaration) {
     return agree_without_waiting(group, declaration);
   }
   const bool mistaken = !declaration.mistake.empty();
-  Header own{
-      mistaken,           hash_op(declaration),       mistaken ? 0 : hash_settings(declaration),
-      options.best_count, declaration.rows,           options.input_grad,
-      options.any_grad(), c10::GradMode::is_enabled()};
+  const Agreement alone = Agreement::of(options);
+  Header own{mistaken,
+             hash_op(declaration),
+             mistaken ? 0 : hash_settings(declaration),
+             options.best_count,
+             declaration.rows,
+             options.input_grad,
+             options.any_grad(),
+             c10::GradMode::is_enabled(),
+             alone.layer_grad,
+             alone.margins_grad,
+             alone.default_workspace,
+             alone.workspace_bytes,
+             declaration.list_size};
   const at::Tensor known =
       at::from_blob(&own, {offsetof(Header, record) / sizeof(int64_t)}, at::kLong);
   const at::Tensor words = at::cat({known.to(device), whole_record(declaration),
@@ -265,7 +285,12 @@ Agreement agree(const Group& group, const Declaration& declaration) {
   const bool some_lack_grad = std::ranges::any_of(headers, &Header::any_grad) &&
                               !std::ranges::all_of(headers, &Header::any_grad);
   return {std::ranges::max(headers, {}, &Header::rows).rows,
-          std::ranges::any_of(headers, &Header::input_grad) || some_lack_grad};
+          std::ranges::max(headers, {}, &Header::list_size).list_size,
+          std::ranges::any_of(headers, &Header::input_grad) || some_lack_grad,
+          std::ranges::any_of(headers, &Header::layer_grad),
+          std::ranges::any_of(headers, &Header::margins_grad),
+          std::ranges::all_of(headers, &Header::default_workspace),
+          std::ranges::min(headers, {}, &Header::workspace_bytes).workspace_bytes};
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {

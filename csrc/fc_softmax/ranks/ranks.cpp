@@ -2,6 +2,7 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 namespace torch_ext::fc_softmax {
@@ -13,7 +14,11 @@ at::Tensor as_bytes(const at::Tensor& tensor) {
 }
 
 void verify_replicas(const Group& group, std::string_view op, const Batch& batch) {
-  const at::Tensor own = at::cat({as_bytes(batch.targets), as_bytes(batch.input)});
+  std::vector<at::Tensor> parts;
+  for (const at::Tensor& part : {batch.targets, batch.lists, batch.margins, batch.input}) {
+    if (part.defined()) parts.push_back(as_bytes(part));
+  }
+  const at::Tensor own = at::cat(parts);
   const at::Tensor all = group.all_gather(own).view({group.size(), own.numel()});
   TORCH_CHECK(all.eq(own).all().item<bool>(), op,
               ": with replicated_input=True, or a DTensor weight, every rank must pass the same "
@@ -39,16 +44,37 @@ Batch share_rows(const Group& group, const Declaration& declaration, const Batch
     if (options.verify_replicas) verify_replicas(group, declaration.op, own);
     return own;
   }
+  Batch all = own;
   // Under autocast the ranks' inputs may differ in dtype; the weight's is common to all.
-  const ScalarType dtype = declaration.weight.scalar_type();
-  const int64_t features = own.input.size(1);
-  const int64_t rows = group.size() * rank_rows;
-  if (rows == 0) return {own.input.to(dtype, false, /*copy=*/true), own.targets.clone()};
-  const at::Tensor targets = as_bytes(pad_rows(own.targets, rank_rows, options.ignore_index));
-  const at::Tensor input = as_bytes(pad_rows(own.input.to(dtype), rank_rows, 0));
-  const at::Tensor all = group.all_gather(at::cat({targets, input})).view({group.size(), -1});
-  return {as_bytes(all.slice(1, targets.numel())).view(dtype).view({rows, features}),
-          as_bytes(all.slice(1, 0, targets.numel())).view(at::kLong)};
+  all.input = own.input.to(declaration.weight.scalar_type(), false, /*copy=*/rank_rows == 0);
+  if (rank_rows == 0) {
+    all.targets = own.targets.clone();
+    return all;
+  }
+  const std::array<std::pair<at::Tensor*, int64_t>, 4> parts{{{&all.targets, options.ignore_index},
+                                                              {&all.lists, kNoClass},
+                                                              {&all.margins, 1},
+                                                              {&all.input, 0}}};
+  std::vector<at::Tensor> bytes;
+  for (const auto& [part, filler] : parts) {
+    if (part->defined()) bytes.push_back(as_bytes(pad_rows(*part, rank_rows, filler)));
+  }
+  const at::Tensor gathered = group.all_gather(at::cat(bytes)).view({group.size(), -1});
+  int64_t offset = 0;
+  for (auto next = bytes.begin(); const auto& [part, filler] : parts) {
+    if (!part->defined()) continue;
+    const int64_t size = (next++)->numel();
+    std::vector<int64_t> shape = part->sizes().vec();
+    shape[0] = group.size() * rank_rows;
+    *part = at::empty(shape, part->options());
+    as_bytes(*part).view({group.size(), size}).copy_(gathered.narrow(1, offset, size));
+    offset += size;
+  }
+  return all;
+}
+
+at::Tensor own_rows(const Group& group, const at::Tensor& all, int64_t count) {
+  return all.narrow(0, all.size(0) / group.size() * group.rank(), count).clone();
 }
 
 void share_overflow(const Group& group, at::TensorList checked, at::TensorList grads,

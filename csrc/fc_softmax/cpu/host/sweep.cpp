@@ -35,10 +35,15 @@ CpuSweepArgs describe(const SweepInputs& inputs) {
       inputs.rows() > kMaxGemvRows && allows_bfloat16_gemm(options, inputs.features());
   return {.input = matrix_of(inputs.input),
           .columns = inputs.columns.const_data_ptr<int64_t>(),
+          .margins = data_or_null(inputs.margins),
+          .listed = static_cast<const int64_t*>(data_or_null(inputs.listed)),
+          .listed_values = data_or_null(inputs.listed_values),
+          .list_size = inputs.listed.defined() ? inputs.listed.size(1) : 0,
           .row_count = inputs.rows(),
           .weight = matrix_of(inputs.weight, inputs.sample),
           .bias = data_or_null(inputs.bias),
           .class_weight = data_or_null(inputs.class_weight),
+          .correction = data_or_null(inputs.correction),
           .class_count = inputs.classes(),
           .features = inputs.features(),
           .formula = options.formula,
@@ -52,9 +57,7 @@ class CpuSweep final : public Sweep {
  public:
   c10::SymInt kept_bytes(const c10::SymInt& rows, const c10::SymInt& classes,
                          const at::Tensor& weight, const Options& options) const override {
-    const Formula& formula = options.formula;
-    // Smoothing would need the softcap's slope apart from the exponentials.
-    if (!options.any_grad() || (formula.softcap != 0 && formula.label_smoothing != 0)) return 0;
+    if (!options.any_grad()) return 0;
     const c10::SymInt features = weight.sym_size(1);
     const bool narrow = allows_bfloat16_gemm(options, features);
     const auto wide_bytes = static_cast<int64_t>(c10::elementSize(options.accumulator_dtype()));
@@ -68,6 +71,17 @@ class CpuSweep final : public Sweep {
     if (features < kMinKeptFeatures) limit = limit.min((classes * features).max(1 << 20));
     return all.min(limit);
   }
+
+  std::optional<BlockSizes> block_sizes(const at::Tensor& weight,
+                                        const Options& options) const override {
+    const c10::SymInt features = weight.sym_size(1);
+    if (features < kMinKeptFeatures) return std::nullopt;
+    // Not by this CPU's instructions, as ranks on unlike machines have to agree.
+    const auto logit_bytes = static_cast<int64_t>(c10::elementSize(options.accumulator_dtype()));
+    return BlockSizes{logit_bytes, kFreeKeptBytes, kRowsPerBlock, kLeastRowsPerBlock};
+  }
+
+  int64_t affordable(int64_t bytes, const at::Tensor& /*weight*/) const override { return bytes; }
 
   void prepare(SweepInputs& inputs, const TargetColumns& targets,
                const at::Tensor& stats) const override {
@@ -99,24 +113,38 @@ class CpuSweep final : public Sweep {
       best.columns.zero_();
     }
     for (int64_t first = 0; first < all.row_count; first += step) {
+      const auto from_first = [&](const at::Tensor& tensor) {
+        return data_or_null(tensor) != nullptr ? matrix_of(tensor).only(first).data : nullptr;
+      };
       CpuSweepArgs part = all;
       part.input.data = all.input.only(first).data;
       part.columns += first;
+      part.margins = from_first(inputs.margins);
+      part.listed += first * all.list_size;
+      part.listed_values = from_first(inputs.listed_values);
       part.row_count = std::min(step, all.row_count - first);
-      const auto from_first = [&](const at::Tensor& tensor) {
-        return matrix_of(tensor).only(first).data;
-      };
       launch_cpu(CpuForward{part, from_first(stats), count, from_first(best.logits),
                             best.columns.data_ptr<int64_t>() + first * count});
     }
     return best;
   }
 
+  at::Tensor count_above(const SweepInputs& inputs, const at::Tensor& stats,
+                         const at::Tensor& thresholds) const override {
+    at::Tensor counts = allocate({inputs.rows()}, inputs.columns.options()).zero_();
+    CpuForward sweep{describe(inputs), stats.data_ptr()};
+    sweep.thresholds = thresholds.const_data_ptr();
+    sweep.counts = counts.data_ptr<int64_t>();
+    launch_cpu(sweep);
+    return counts;
+  }
+
   void backward(const SweepInputs& inputs, const at::Tensor& row_grads,
                 const LayerGrads& grads) const override {
     launch_cpu(CpuBackward{describe(inputs), row_grads.const_data_ptr(), grads.input_factor,
-                           matrix_of(grads.input), matrix_of(grads.weight, inputs.sample),
-                           data_or_null(grads.bias)});
+                           matrix_of(grads.input), matrix_of(grads.weight),
+                           data_or_null(grads.bias), data_or_null(grads.margins),
+                           grads.accumulates});
   }
 };
 

@@ -6,8 +6,8 @@
 
 namespace torch_ext::fc_softmax::sm90 {
 
-// A thread per class. It writes the class's addend, which the GEMM adds: its bias, or for padding a
-// large negative number. It also writes its extra: the bits of its scale.
+// A thread per class. It writes the class's addend, which the GEMM adds ahead of the scales: its
+// bias, or for padding a large negative number. It also writes its extra: the bits of its scale.
 template <class T>
 __global__ void pack_class_aux(SlabLogits logits, char* aux) {
   const int64_t index = int64_t{blockIdx.x} * kTile + threadIdx.x;
@@ -15,8 +15,10 @@ __global__ void pack_class_aux(SlabLogits logits, char* aux) {
     return array != nullptr ? static_cast<const float*>(array)[index] : absent;
   };
   const bool inside = index < logits.slab.count;
-  write_aux<T>(aux, index, inside ? value(logits.bias, 0) : kMasked<float>,
-               __float_as_int(inside ? value(logits.class_scale, 1) : 1));
+  const float class_scale = inside ? value(logits.class_scale, 1) : 1;
+  const float bias = inside ? value(logits.bias, 0) : kMasked<float>;
+  write_aux<T>(aux, index, bias != 0 ? bias / (float(logits.scale) * class_scale) : 0,
+               __float_as_int(class_scale));
 }
 
 // The online softmax over a thread's columns of its two rows. Exponentials are relative to a row's

@@ -19,6 +19,7 @@ namespace {
 
 constexpr int64_t kMax = offsetof(RowGrad<float>, max) / sizeof(float);
 constexpr int64_t kSoftmax = offsetof(RowGrad<float>, softmax) / sizeof(float);
+constexpr int64_t kScale = offsetof(Margins<float>, scale) / sizeof(float);
 
 template <class T>
 T* data_as(const at::Tensor& tensor) {
@@ -53,7 +54,7 @@ struct Kept {
     if (!row_scales.defined()) return;
     if (inputs.features() <= kMaxFusedFeatures) {
       sums = slabs.take(inputs.gemm_input.sizes(), at::kFloat);
-    } else if (inputs.options.gemm_dtype == at::kBFloat16 && slabs.has_all_vectors()) {
+    } else if (keeps_exponentials(inputs.weight, inputs.options) && slabs.has_all_vectors()) {
       scores = slabs.take_scores();
       classes = {0, scores.size(1)};
     }
@@ -108,9 +109,11 @@ void stream_classes(const Slabs& slabs, Slab slab, const at::Tensor& vectors, co
                           data_as<RowScale>(out.row_scales)});
 }
 
-void keep_exponentials(Slabs& slabs, const Kept& kept, const at::Tensor& stats) {
+void store_exponentials(Slabs& slabs, const Kept& kept, const at::Tensor& stats) {
   const SweepInputs& inputs = slabs.inputs;
-  kept.row_scales.select(1, 0).fill_(inputs.options.formula.cosine_scale * kGuessedCosine);
+  const at::Tensor references = kept.row_scales.select(1, 0);
+  references.fill_(inputs.options.formula.cosine_scale * kGuessedCosine);
+  if (inputs.margins.defined()) references.mul_(inputs.margins.select(1, kScale));
   kept.row_scales.select(1, 1).fill_(1);
   const at::Tensor vectors = slabs.vectors(kept.classes);
   Outputs out{.stats = stats, .scores = kept.scores, .row_scales = kept.row_scales};
@@ -153,22 +156,32 @@ void stream_rows(Slabs& slabs, const at::Tensor& row_grads, const SweepGrads& gr
                    slabs.finish(slab, vectors, grads.weight),
                    grads.bias.defined() ? data_as<float>(grads.bias) + slab.first : nullptr});
   }
+  const double dot_scale = inputs.options.formula.dot_scale;
+  if (grads.bias.defined() && dot_scale != 1) grads.bias.mul_(dot_scale);
 }
 
 }  // namespace
 
 bool supports(const at::Tensor& weight, const Options& options) {
-  // The kernels mask a logit by a finite addend, which a tiny scale would undo.
-  const double scale = options.formula.cosine_scale;
-  if (scale != 0 && scale < 1) return false;
+  const Formula& formula = options.formula;
+  // The kernels serve gradients that are a row's factor times an exponential, and mask only
+  // targets.
+  if (formula.softcap != 0 || formula.label_smoothing != 0 || formula.entropy ||
+      options.has_lists || (options.corrects_sample && !correction_is_bias(options)) ||
+      formula.scale() < kLeastScale) {
+    return false;
+  }
   if (c10::elementSize(options.gemm_dtype) != 2 || weight.sym_size(1) == 0 ||
-      weight.sym_size(1) > kMaxFeatures || options.formula.softcap != 0 ||
-      options.formula.label_smoothing != 0) {
+      weight.sym_size(1) > kMaxFeatures) {
     return false;
   }
   bool available = false;
   launch_cuda(weight.device(), IsAvailable{&available});
   return available;
+}
+
+bool keeps_exponentials(const at::Tensor& weight, const Options& options) {
+  return weight.sym_size(1) > kMaxFusedFeatures && options.gemm_dtype == at::kBFloat16;
 }
 
 c10::SymInt kept_bytes(const c10::SymInt& rows, const at::Tensor& weight, const Options& options,
@@ -179,12 +192,13 @@ c10::SymInt kept_bytes(const c10::SymInt& rows, const at::Tensor& weight, const 
     return options.input_grad ? row_scales + rows * features * int64_t{sizeof(float)} : 0;
   }
   const bool has_all_vectors = !sizes.copies_weight || sizes.copy > 0;
-  return options.gemm_dtype == at::kBFloat16 && has_all_vectors ? row_scales + sizes.scores : 0;
+  return keeps_exponentials(weight, options) && has_all_vectors ? row_scales + sizes.scores : 0;
 }
 
 void forward(Slabs& slabs, const at::Tensor& stats) {
+  TORCH_INTERNAL_ASSERT(!slabs.inputs.listed.defined());
   const Kept kept(slabs);
-  if (kept.classes.count > 0) keep_exponentials(slabs, kept, stats);
+  if (kept.classes.count > 0) store_exponentials(slabs, kept, stats);
   if (kept.sums.defined()) kept.sums.zero_();
   for (const Slab slab : slabs.cut(kept.rest(slabs), 0)) {
     stream_classes(slabs, slab, slabs.vectors(slab),
@@ -199,7 +213,7 @@ void backward(Slabs& slabs, const at::Tensor& row_grads, const SweepGrads& grads
       !grads.weight.defined() ||
       (inputs.features() % 2 == 0 && (grads.weight.scalar_type() == at::kFloat ||
                                       grads.weight.scalar_type() == inputs.options.gemm_dtype));
-  if (inputs.features() <= kMaxFusedFeatures && writes_pairs &&
+  if (inputs.features() <= kMaxFusedFeatures && writes_pairs && !grads.accumulates &&
       (kept.sums.defined() || !grads.gemm_input.defined())) {
     if (grads.weight.defined() || grads.bias.defined()) stream_rows(slabs, row_grads, grads);
     if (grads.gemm_input.defined())

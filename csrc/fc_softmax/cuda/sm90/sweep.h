@@ -8,6 +8,9 @@ namespace torch_ext::fc_softmax::sm90 {
 
 bool supports(const at::Tensor& weight, const Options& options);
 
+// Whether forward has a use for room that grows with rows x classes.
+bool keeps_exponentials(const at::Tensor& weight, const Options& options);
+
 // What forward would like to keep, after the norms and the copy of `sizes`.
 c10::SymInt kept_bytes(const c10::SymInt& rows, const at::Tensor& weight, const Options& options,
                        const KeptSizes& sizes);

@@ -9,6 +9,9 @@ namespace torch_ext::fc_softmax::sm90 {
 constexpr int64_t kMaxFeatures = 512;
 constexpr int64_t kMaxFusedFeatures = 128;
 
+// The kernels mask a logit by a finite addend, -65504 in float16, which a tiny scale would undo.
+constexpr double kLeastScale = 1. / 16;
+
 // Registers per thread. One producer and two consumer warpgroups share the SM's 64K.
 constexpr int kProducerRegisters = 24;
 constexpr int kConsumerRegisters = 240;
