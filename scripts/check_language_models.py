@@ -49,14 +49,25 @@ SWITCHES = {
 }
 
 # What these models' default configurations lack, or what shrinking breaks. The key is the start of
-# a model type, and each of its configurations that has such a setting gets the value.
+# a model type, and its parts' configurations get the values too.
 EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 REPAIRS: dict[str, dict[str, Any]] = {
+    "cohere_compass": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [2, 3, 3],
+            }
+        }
+    },
+    "dbrx": {"rope_theta": 1e4, "clip_qkv": 8.0},
     "deepseek_v2": EXPERTS,
     "dots1": EXPERTS,
     "dots3_note": {"num_experts_per_tok": 2},
     "falcon_h1": {"mamba_d_head": 16},
     "gemma3n": {"num_kv_shared_layers": 0},
+    "git": {"image_size": 32},
     "hunyuan_v1": {"head_dim": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"qk_head_dim": 32},
@@ -82,11 +93,11 @@ REPAIRS: dict[str, dict[str, Any]] = {
 }
 
 
-def shrink(config: Any, layers: int | None, switches: dict[str, Any]) -> None:
+def shrink(config: Any, layers: int | None, switches: dict[str, Any], repairs: Any) -> None:
     settings = vars(config)
     for name, value in list(settings.items()):
         if isinstance(value, transformers.PreTrainedConfig):
-            shrink(value, layers, switches)
+            shrink(value, layers, switches, repairs)
         elif name in switches:
             settings[name] = switches[name]
         elif name.endswith("token_id") and isinstance(value, int) and value >= VOCABULARY:
@@ -100,6 +111,7 @@ def shrink(config: Any, layers: int | None, switches: dict[str, Any]) -> None:
                 if isinstance(value, (list, tuple)) and len(value) == count:
                     settings[name] = value[:layers]
         settings.update({name: layers for name in LAYER_COUNTS if settings.get(name)})
+    settings.update(repairs)
 
 
 def candidates(model_type: str) -> Iterator[Any]:
@@ -108,7 +120,7 @@ def candidates(model_type: str) -> Iterator[Any]:
     for switches in (SWITCHES, {"is_decoder": True}):
         for layers in (4, None):
             config = transformers.AutoConfig.for_model(model_type)
-            shrink(config, layers, switches | repairs)
+            shrink(config, layers, switches, repairs)
             yield config
 
 
@@ -128,7 +140,10 @@ def build(config: Any) -> nn.Module:
 def step(model: nn.Module) -> tuple[Any, dict[str, Tensor]]:
     torch.manual_seed(1)
     ids = torch.randint(10, 256, (2, 12))  # some models read bytes
-    output = model(input_ids=ids, labels=ids.masked_fill(ids % 4 == 0, -100), use_cache=False)
+    inputs = {"input_ids": ids, "labels": ids.masked_fill(ids % 4 == 0, -100), "use_cache": False}
+    if model.config.model_type == "git":  # its loss expects an image in front
+        inputs["pixel_values"] = torch.randn(2, 3, 32, 32)
+    output = model(**inputs)
     output.loss.backward()
     grads = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     model.zero_grad()
