@@ -150,6 +150,7 @@ def use_transformers(rank, size, folder):
         def __init__(self, config):
             super().__init__(config)
             self.body = Classifier(te.DistributedFCSoftmax(FEATURES, CLASSES, **head_options))
+            self.body.head._keep_counts()
             self.post_init()
 
         def forward(self, input, labels):
@@ -162,8 +163,11 @@ def use_transformers(rank, size, folder):
     head_options = {"class_weight": torch.full([CLASSES], 2.0)}
     whole = Model(Config())
     whole.body.load_state_dict(one_process_model().state_dict())
+    counts = whole.body.head.class_counts.add_(2**24 + 1)
     whole.save_pretrained(folder / f"whole-{rank}")
     loaded = Model.from_pretrained(folder / f"whole-{rank}")
+    assert type(loaded.body.head.class_counts) is torch.Tensor
+    assert torch.equal(loaded.body.head.class_counts, counts)
     assert_close(loaded(*batch(0))["loss"], one_process_model()(*batch(0)))
 
     headless = {key: value for key, value in whole.state_dict().items() if "head" not in key}
@@ -171,6 +175,7 @@ def use_transformers(rank, size, folder):
     drawn = Model.from_pretrained(folder / f"headless-{rank}").body.head
     assert 0.3 < drawn.weight.abs().max() <= FEATURES**-0.5
     assert len(drawn.bias.unique()) == CLASSES
+    assert drawn.class_counts.count_nonzero() == drawn.counted_steps == 0
 
     arguments = transformers.TrainingArguments(
         folder,
@@ -189,6 +194,7 @@ def use_transformers(rank, size, folder):
     te.exclude_from_ddp(model)
     rows, optimizers = Rows(*rows_of(range(6))), (adamw(model), None)
     transformers.Trainer(model, arguments, train_dataset=rows, optimizers=optimizers).train()
+    model.body.head.class_counts = model.body.head.counted_steps = None
     assert_same(model, train_alone(3)[0], **CLOSE)
 
     meeting.PATIENCE = timedelta(milliseconds=200)

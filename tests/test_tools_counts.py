@@ -15,7 +15,7 @@ import torch_ext as te
 from tests.conftest import needs_torchscript
 from tests.jobs import CLASSES, FEATURES, adamw, in_ddp, make_models, refused, train
 from tests.ranks import run_ranks
-from tests.test_tools_saving import ROUTES, through_a_file
+from tests.test_tools_saving import ROUTES, load_by_dcp, save_by_dcp, through_a_file
 
 
 def whole_counts(classes):
@@ -83,6 +83,11 @@ def check_routes(rank, size, folder, saves):
             train(wrapped, optimizer, range(2))
         (save if saves else load)(folder / str(number), wrapped, optimizer)
         assert_counts(model.head)
+
+    model = counting() if not saves else make_models()[0]
+    (save_by_dcp if saves else load_by_dcp)(folder / "no counts", model, adamw(model))
+    if not saves:
+        assert_counts(model.head, filled=False)
 
     mesh = init_device_mesh("cpu", (size,))
     model = counting(filled=saves, group=mesh)

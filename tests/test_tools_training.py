@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.optim import swa_utils
@@ -55,6 +56,7 @@ def clip_with_stock_functions(rank, size):
     assert_follows(in_ddp(model), alone, sgd, lambda each: te.clip_grad_norm_(each, MAX_NORM))
     for before_step in [
         lambda each: nn.utils.clip_grad_value_(each.parameters(), 0.01),
+        functools.partial(clip_adaptively, dims=[2]),
         lambda each: nn.utils.clip_grad_norm_(list(each.parameters())[-2:], 0.01),
         lambda each: nn.utils.get_total_norm(
             [p.grad.detach().flatten() for p in each.parameters()]
@@ -117,10 +119,10 @@ def test_gradients_of_every_origin():
     run_ranks(2, clip_gradients_of_every_origin)
 
 
-def scale_and_accumulate(rank, size):
-    model, alone = make_models()
+def scale_and_accumulate(rank, size, group=None):
+    model, alone = make_models(group=group)
     for each in in_ddp(model), alone:
-        optimizer, scaler = adamw(each, fused=True), torch.amp.GradScaler("cpu")
+        optimizer, scaler = adamw(each, fused=group is None), torch.amp.GradScaler("cpu")
         for step in range(6):
             loss = each(*(batch(step) if each is alone else own_batch(step)))
             scaler.scale(loss * (math.inf if step == 2 else 1)).backward()
@@ -136,6 +138,25 @@ def scale_and_accumulate(rank, size):
 
 def test_stock_clipping_with_accumulation_and_a_scaler():
     run_ranks(2, scale_and_accumulate)
+
+
+def use_a_mesh_beside_ddp(rank, size):
+    mesh = init_device_mesh("cpu", (size,))
+    for before_step in [
+        clip,
+        lambda each: nn.utils.clip_grad_norm_(each.parameters(), MAX_NORM, 1, foreach=False),
+        lambda each: nn.utils.clip_grad_value_(each.parameters(), 0.01),
+        lambda each: te.clip_grad_norm_(each, MAX_NORM),
+    ]:
+        model, alone = make_models(group=mesh)
+        assert_follows(in_ddp(model), alone, sgd, before_step)
+    scale_and_accumulate(rank, size, mesh)
+    with refused("a parameter group of its own"):
+        train(model, adamw(model, foreach=True), [0], lambda _: None)
+
+
+def test_a_head_on_a_mesh_beside_ddp():
+    run_ranks(2, use_a_mesh_beside_ddp)
 
 
 def clip_in_two_groups(rank, size, folder):
@@ -318,6 +339,18 @@ def clip_replaced_gradients(model):
     clip(model)
 
 
+def step_by_a_local_norm(model):
+    for parameter in model.parameters():
+        parameter.data.add_(parameter.grad, alpha=-0.1 / parameter.grad.norm().item())
+    model.zero_grad()
+
+
+def clip_adaptively(model, dims=(1, 2)):
+    from timm.utils import adaptive_clip_grad
+
+    adaptive_clip_grad([each for each in model.parameters() if each.dim() in dims])
+
+
 def average_gradients(model):
     for parameter in model.parameters():
         dist.all_reduce(parameter.grad.data)
@@ -368,6 +401,8 @@ HABITS = {
     clip_by_hand_into_new_gradients: "different factors",
     step_towards_sharpness: "different factors",
     clip_replaced_gradients: "different factors.*replaced",
+    step_by_a_local_norm: "different factors",
+    clip_adaptively: "different factors",
     average_gradients: "leave head.weight and head.bias out",
     average_a_joined_bucket: "leave head.weight and head.bias out",
     average_copies_of_gradients: "had the same gradient",
@@ -416,6 +451,12 @@ def test_shards_that_are_rightly_equal_train():
     run_ranks(2, start_with_equal_shards)
 
 
+class WithoutDoubles(torch.optim.Adafactor):
+    def step(self, closure=None):
+        assert self.param_groups[0]["params"][0].dtype == torch.float32
+        return torch.optim.Adafactor.step(self, closure)
+
+
 def try_optimizers(rank, size):
     import timm.optim
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -429,6 +470,7 @@ def try_optimizers(rank, size):
         [11, 12],
         [
             (optim.Adafactor, "Adafactor updates a class by statistics of other classes"),
+            (WithoutDoubles, "SGD or AdamW"),
             (optim.LBFGS, "SGD or AdamW"),
             (lambda parameters: optim.Muon(p for p in parameters if p.dim() == 2), "Muon"),
             (functools.partial(timm.optim.Lamb, lr=1e-10), "SGD or AdamW"),

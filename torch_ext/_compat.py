@@ -11,6 +11,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from types import FrameType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -176,6 +177,11 @@ def is_foreach_norm(function: object) -> bool:
     return function is torch._foreach_norm
 
 
+def is_unscaling(function: object) -> bool:
+    """Whether `function` is the one by which GradScaler divides gradients and looks for inf."""
+    return function is torch._amp_foreach_non_finite_check_and_unscale_
+
+
 def foreach_norm(tensors: list[Tensor], ord: float, dtype: torch.dtype | None) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, ord, dtype=dtype))
 
@@ -308,6 +314,21 @@ def step_without_hooks(optimizer: Optimizer, closure: Callable[[], Tensor]) -> N
     if isinstance(optimizer, torch.optim.LBFGS):  # it keeps a list of its own
         optimizer._params, optimizer._numel_cache = optimizer.param_groups[0]["params"], None
     (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, closure)
+
+
+def dcp_request(frames: list[FrameType]) -> tuple[str, bool] | None:
+    """If `frames` are those of dcp.save as it writes a tensor: its folder, if the save is this
+    rank's alone, and whether it knows that other ranks write the rest.
+    """
+    variables: dict[str, Any] = {}
+    for frame in frames:
+        if frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint"):
+            variables = {**frame.f_locals, **variables}
+    if "write_item" not in variables:
+        return None
+    if variables.get("no_dist"):
+        return str(getattr(variables.get("storage_writer"), "path", "")), False
+    return "", variables["write_item"].type.name == "SHARD"
 
 
 # Process groups

@@ -1,6 +1,7 @@
 """The head's parameters: where they lie, how they start, and how they are saved and loaded."""
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -14,7 +15,13 @@ from torch_ext._compat import is_unwritten, kept_when_scripted, local_part
 from torch_ext._dtensors import is_dtensor, is_mesh, splits_of
 from torch_ext._fc_softmax import refuse_learned
 from torch_ext._head_resizing import resize
-from torch_ext._shards.counts import COUNTS, counts_of, set_counts, take_saved_counts
+from torch_ext._shards.counts import (
+    COUNTS,
+    counts_of,
+    let_dcp_load_without_counts,
+    set_counts,
+    take_saved_counts,
+)
 from torch_ext._shards.loading import own_part
 from torch_ext._shards.mark import SHARDS, layout_of, make_record, mark_of
 from torch_ext._shards.marking import mark_head
@@ -93,6 +100,7 @@ class ShardedLayer(nn.Module):
     def reset_parameters(self) -> None:
         """Draws the shard as `nn.Linear` would, from a random stream of its own."""
         self._draw([each for each in (self.weight, self.bias) if each is not None])
+        self._follow_parameters()
         set_counts(self, None)
 
     def _keep_counts(self) -> None:
@@ -186,8 +194,9 @@ class ShardedLayer(nn.Module):
             refuse_learned("DistributedFCSoftmax", value)
         if name in SHARDS and value is not None:
             self._check_shard(name, value)
-        if name in COUNTS and isinstance(value, nn.Parameter):  # from Transformers' from_pretrained
-            value = value.data
+        if name in COUNTS and value is not None:
+            self._assign_counts(name, value)
+            return
         super().__setattr__(name, value)
         if name in SHARDS:
             self._is_averaged |= self._is_under_fsdp(value)
@@ -198,6 +207,15 @@ class ShardedLayer(nn.Module):
             shards = [each for key, each in self.named_parameters(recurse=False) if key in SHARDS]
             missing = [each for each in shards if not hasattr(each, name)]
             self._draw([each for each in missing if is_unwritten(each)])
+            if not all(hasattr(each, name) for each in counts_of(self).values()):
+                set_counts(self, None)
+            self._follow_parameters()
+
+    def _assign_counts(self, name: str, counts: Tensor) -> None:
+        """Until the head is loaded they pass for Parameters, as from_pretrained demands."""
+        if isinstance(counts, nn.Parameter) != self._is_blank:
+            counts = nn.Parameter(counts, requires_grad=False) if self._is_blank else counts.data
+        object.__setattr__(self, name, counts)
 
     def _is_under_fsdp(self, shard: Any) -> bool:
         """Only fully_shard adds a mesh dimension to the head's own."""
@@ -229,16 +247,17 @@ class ShardedLayer(nn.Module):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         yield from nn.Module.named_buffers(self, prefix, recurse, remove_duplicate)
-        # This is how torch.distributed.checkpoint finds the keys that need a wrapper's prefix.
-        # Tools that sync or average buffers ask the whole model, and do not get these.
-        if not recurse:
+        # This is how its set_state_dict finds the keys that need a wrapper's prefix.
+        if sys._getframe(1).f_globals["__name__"] == "torch.distributed.checkpoint.state_dict":
             for name, counts in counts_of(self).items():
                 yield f"{prefix}.{name}" if prefix else name, counts
 
     @kept_when_scripted
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
-        destination.update({prefix + name: value for name, value in counts_of(self).items()})
+        for name, counts in counts_of(self).items():
+            destination[prefix + name] = counts
+            let_dcp_load_without_counts()
         if self.group_size == 1:
             return
         mark = mark_head(self)
@@ -276,14 +295,15 @@ class ShardedLayer(nn.Module):
             errors.append(f"DistributedFCSoftmax: {prefix}class_counts: {error}")
             return
         nn.Module._load_from_state_dict(self, state_dict | parts, prefix, metadata, *rest)
+        is_loaded = prefix + "weight" in parts and not self.weight.is_meta
+        if is_loaded:
+            self._is_blank = False
         self._follow_parameters()
         if counts or any(key.startswith(prefix) for key in state_dict):
             set_counts(self, counts)
-        if prefix + "weight" in parts and not self.weight.is_meta:
-            self._is_blank = False
-            if mark := mark_of(self.weight):
-                came_whole = not splits_of(state_dict[prefix + "weight"])
-                mark.note_loaded(local_part(self.weight) if came_whole else None)
+        if is_loaded and (mark := mark_of(self.weight)):
+            came_whole = not splits_of(state_dict[prefix + "weight"])
+            mark.note_loaded(local_part(self.weight) if came_whole else None)
 
 
 def _derived_shard(name: str) -> TypeError:

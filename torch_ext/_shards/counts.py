@@ -3,11 +3,14 @@
 They are an estimate that rebuilds itself, so a state may lack them, and a head may ignore them.
 """
 
+import functools
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_ext._compat import local_part
 from torch_ext._shards.loading import own_part
 from torch_ext._shards.mark import Head, layout_of
 
@@ -36,6 +39,30 @@ def take_saved_counts(head: Head, state: dict[str, Any], prefix: str) -> dict[st
                 f"{list(saved[name].shape)}"
             )
     return saved
+
+
+def let_dcp_load_without_counts() -> None:
+    """dcp.load wants every key of the model's state dict, and has no hook for an exception."""
+    if planner := sys.modules.get("torch.distributed.checkpoint.default_planner"):
+        _wrap_load_planning(planner)
+
+
+@functools.cache
+def _wrap_load_planning(planner: Any) -> None:
+    plan = planner.create_default_local_load_plan
+
+    @functools.wraps(plan)
+    def plan_without_counts(state_dict: Any, metadata: Any, *args: Any, **kwargs: Any) -> Any:
+        wanted, saved = dict(state_dict), metadata.state_dict_metadata
+        for key in (key for key in state_dict if key.endswith(COUNTS[0])):
+            prefix = key.removesuffix(COUNTS[0])
+            keys = [prefix + name for name in COUNTS]
+            if prefix + "weight" in saved and all(k in wanted and k not in saved for k in keys):
+                for each in keys:
+                    local_part(wanted.pop(each)).zero_()
+        return plan(wanted, metadata, *args, **kwargs)
+
+    planner.create_default_local_load_plan = plan_without_counts
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Finds out whether an optimizer updates a matrix's rows independently of one another."""
 
+import contextlib
 import copy
 from collections import defaultdict
 from typing import Any
@@ -25,11 +26,14 @@ def couples_rows(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     calm[1:] -= calm[0] * (calm[1:] * calm[0]).sum(2, True) / calm[0].square().sum(1, True)
     steady = calm.clone()
     steady[:, 1:] = 7 * calm[0, 1:]
-    try:
-        first, second = (_first_rows_change(optimizer, group, each) for each in (calm, steady))
-    except Exception:  # it needs a GPU, or state from its constructor, so there is no telling
-        return False
-    return not torch.allclose(first, second, rtol=1e-6, atol=1e-12, equal_nan=True)
+    # Some optimizers have kernels only for a GPU, and none for float64.
+    for place in ("cpu", torch.float64), (group["params"][0].device, torch.float32):
+        with contextlib.suppress(Exception):
+            first, second = (
+                _first_rows_change(optimizer, group, each.to(*place)) for each in (calm, steady)
+            )
+            return not torch.allclose(first, second, rtol=1e-6, atol=1e-12, equal_nan=True)
+    return False  # it needs state from its constructor, so there is no telling
 
 
 def _first_rows_change(optimizer: Optimizer, group: dict[str, Any], values: Tensor) -> Tensor:
@@ -40,8 +44,10 @@ def _first_rows_change(optimizer: Optimizer, group: dict[str, Any], values: Tens
     if group.get("lr") is not None:  # a warm-up's would hide everything
         options["lr"] = 0.01
     vars(trial).update(_own_copy(vars(optimizer)), state=defaultdict(dict), param_groups=[options])
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[values.device] if values.is_cuda else []):
         torch.default_generator.manual_seed(0)
+        if values.is_cuda:
+            torch.cuda.default_generators[values.device.index].manual_seed(0)
         for matrix.grad in values[1:]:
             _compat.step_without_hooks(trial, lambda: torch.tensor(1.0))
     return matrix[0].detach() - values[0, 0]

@@ -13,7 +13,10 @@ from torch import Tensor
 from torch_ext import _compat
 from torch_ext._agreement import agree, shard_size
 from torch_ext._dtensors import is_dtensor, to_whole
+from torch_ext._shards import copies
 from torch_ext._shards.mark import Mark, mark_of
+from torch_ext._shards.replicas import live_wrappers
+from torch_ext._shards.saving import forget_saving
 from torch_ext._shards.sparse import GradientSubclass, give_norm, summed_rows
 
 _REFUSED_COLLECTIVES = {"all_reduce", "all_reduce_coalesced", "broadcast", "reduce"}
@@ -59,6 +62,8 @@ class ShardGradient(GradientSubclass):
 
 
 _latest_mark: weakref.ref[Mark] | None = None
+# Their factors need no comparing, and a scaler may skip the step on all but an empty shard.
+steps_under_way: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def latest_mark() -> Mark | None:
@@ -99,6 +104,9 @@ def _after_accumulation(shard: Tensor) -> None:
         return
     _latest_mark = weakref.ref(mark)
     mark.forget_notes()
+    forget_saving()
+    if shard.dim() == 2:
+        copies.remember(shard, mark)  # its .data may be new
     # By hooks of their own, users may average the gradient themselves.
     mark.averaged |= not all(map(_is_ours, _compat.gradient_hooks(shard)))
     _claim_gradient(shard)
@@ -108,8 +116,13 @@ def _after_accumulation(shard: Tensor) -> None:
 
 def _claim_gradient(shard: Tensor) -> None:
     """Makes a shard's gradient a ShardGradient, if it is a plain tensor."""
-    if shard.grad is not None and (mark := mark_of(shard)):
-        _convert(shard.grad, mark, _History())
+    grad: Any = shard.grad
+    if grad is not None and (mark := mark_of(shard)):
+        _convert(grad, mark, _History())
+        if live_wrappers and is_dtensor(grad) and grad.device_mesh.ndim == 1:
+            from torch_ext._shards import mesh_gradient
+
+            mesh_gradient.claim(grad)
 
 
 def _convert(tensor: Any, mark: Mark, history: _History, is_joined: bool = False) -> None:
@@ -138,7 +151,7 @@ def note_use(grad: Tensor, mark: Mark) -> None:
 
 def _call_with_whole_norms(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if _compat.is_foreach_norm(func):
-        return _foreach_norm(*args, **kwargs)
+        return foreach_norm(*args, **kwargs)
     if func is torch.linalg.vector_norm:
         return _vector_norm(*args, **kwargs)
     return func(*args, **kwargs)
@@ -151,7 +164,7 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if _compat.is_operator(func) or not args:
         return _compat.call_without_subclass(ShardGradient, func, args, kwargs)
     if name.startswith("_foreach_"):
-        return _call_foreach(func, name.removeprefix("_foreach_"), args, kwargs)
+        return call_foreach(func, name.removeprefix("_foreach_"), args, kwargs)
     listed = args[0] if isinstance(args[0], (list, tuple)) else args
     source = next((each for each in listed if isinstance(each, ShardGradient)), None)
     if source is None:
@@ -164,8 +177,14 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _pass_on(name, source, result)
     if name in _UPDATES and source is not args[0]:
         note_use(source, source.mark)  # an update by hand
+        if "alpha" in kwargs and not steps_under_way:
+            source.mark.note_gradient_scale(kwargs["alpha"])
     elif name == "copy_" or (name == "__set__" and isinstance(args[1], Tensor)):
         source.history.overwritten |= source is args[0]
+        if source is args[0] and isinstance(args[1], ShardGradient):
+            source.history.scale = args[1].history.scale
+    elif func is torch.where and isinstance(result, ShardGradient) and len(args) == 3:
+        _note_choice(result, *args)
     elif isinstance(result, ShardGradient) and len(args) == 2:
         _note_scaling(name, result, args[1] if source is args[0] else args[0])
     return result
@@ -197,7 +216,16 @@ def _note_scaling(name: str, grad: ShardGradient, factor: Any) -> None:
             grad.history.scale = scale * factor if name in _PRODUCTS else scale / factor
 
 
-def _call_foreach(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _note_choice(grad: ShardGradient, condition: Tensor, *choices: Any) -> None:
+    """Adaptive clipping takes either the gradient or a multiple of it."""
+    if condition.dim() > 0:
+        return
+    scales = [each.history.scale if isinstance(each, ShardGradient) else None for each in choices]
+    first, second = (1.0 if scale is None else scale for scale in scales)
+    grad.history.scale = torch.where(condition, first, second)
+
+
+def call_foreach(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = args[0] if isinstance(args[0], (list, tuple)) else []
     if name in ("mul_", "clamp_min_", "clamp_max_") and any(map(is_dtensor, tensors)):
         # Clipping beside an FSDP2 backbone, whose DTensors refuse to share a call.
@@ -228,7 +256,7 @@ def _vector_norm(
 ) -> Tensor:
     if dim is not None or options.get("out") is not None or not _covers_shard(x):
         return torch.linalg.vector_norm(x, ord, dim, keepdim, **options)
-    (norm,) = _foreach_norm([x], ord, options.get("dtype"))
+    (norm,) = foreach_norm([x], ord, options.get("dtype"))
     return norm.view([1] * x.dim()) if keepdim else norm
 
 
@@ -236,7 +264,7 @@ def _covers_shard(tensor: Tensor) -> bool:
     return isinstance(tensor, ShardGradient) and not tensor.is_joined
 
 
-def _foreach_norm(
+def foreach_norm(
     tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, ...]:
     plain = [each for each in tensors if not _covers_shard(each) and not is_dtensor(each)]

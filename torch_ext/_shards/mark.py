@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torch_ext import _groups
 from torch_ext._agreement import Layout
-from torch_ext._shards.meeting import meet_to_save
+from torch_ext._shards.saving import meet_to_save
 
 # A DistributedFCSoftmax, or a scripted one, which keeps its attributes but not its class.
 Head = Any

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torch_ext import _groups
 from torch_ext._agreement import Layout
-from torch_ext._shards import gradient, optimizers, replicas
+from torch_ext._shards import copies, gradient, optimizers, replicas
 from torch_ext._shards.mark import Head, Mark, layout_of, mark_of, sharded_heads
 
 live_marks: WeakSet[Mark] = WeakSet()
@@ -21,10 +21,12 @@ def mark_shards(weight: Tensor, bias: Tensor | None, record: Tensor, layout: Lay
         # torch.load(weights_only=True) takes a file of shards only after this import.
         importlib.import_module("torch_ext._shards.state")
         optimizers.watch_all_optimizers()
+        copies.watch_all_savers()
         mark = Mark(layout, record, weight.size(1))
         live_marks.add(mark)
         replicas.announce(mark)
     mark.layout, mark.record = layout, record
+    copies.remember(weight, mark)
     for shard in weight, bias:
         if shard is not None and mark_of(shard) is not mark:
             shard._shard_mark = mark  # type: ignore[attr-defined]

@@ -133,10 +133,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for group in optimizer.param_groups:
             _check_group(optimizer, group)
         _accepted[optimizer] = shards
+    if shards:
+        gradient.steps_under_way.add(optimizer)
 
 
 @_compat.never_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    gradient.steps_under_way.discard(optimizer)
     for shard, mark in _shards_in(optimizer):
         if shard.grad is not None and not is_dtensor(shard):
             gradient.note_use(shard.grad, mark)
@@ -158,17 +161,21 @@ def _check_group(optimizer: Optimizer, group: dict[str, Any]) -> None:
                 "The head's state is sharded already: give it an ordinary optimizer of its own"
             )
     plain = [shard for shard in marks if not is_dtensor(shard)]
-    if not plain:
-        return
     batched = group.get("fused") or group.get("foreach", False)
     if batched is None:
-        batched = any(shard.is_cuda for shard in plain)
-    if batched and any(map(is_dtensor, group["params"])):
+        batched = any(shard.is_cuda for shard in marks)
+    if batched and plain and any(map(is_dtensor, group["params"])):
         raise RuntimeError(
             f"DistributedFCSoftmax: {kind} cannot step plain shards together with DTensors. "
             "Make the head with group=mesh, or give it a parameter group of its own"
         )
-    if couples_rows(optimizer, group):
+    others = {each.dtype for each in group["params"] if each.requires_grad and not is_dtensor(each)}
+    if batched and any(is_dtensor(shard) and shard.dtype in others for shard in marks):
+        raise RuntimeError(
+            f"DistributedFCSoftmax: {kind} cannot step a head on a mesh together with plain "
+            "tensors. Give the head a parameter group of its own, or pass group=mesh.get_group()"
+        )
+    if plain and couples_rows(optimizer, group):
         raise RuntimeError(
             f"DistributedFCSoftmax: {kind} updates a class by statistics of other classes, "
             "of which each rank sees only its own. Give the head to an optimizer that treats "

@@ -13,7 +13,8 @@ from torch_ext import _compat
 from torch_ext._agreement import size_mistake
 from torch_ext._dtensors import splits_of
 from torch_ext._shards.mark import Mark
-from torch_ext._shards.meeting import HOW_TO_SAVE, meet_to_gather, meet_to_save
+from torch_ext._shards.meeting import meet_to_gather
+from torch_ext._shards.saving import HOW_TO_SAVE, meet_to_save
 
 
 class ShardState(DTensor):

@@ -1,0 +1,148 @@
+"""Finds bare copies of a shard, such as `weight.detach().cpu()`, in what a rank saves.
+
+They carry no mark, so their size and values have to tell. A subclass that they would inherit
+would change the type of tensors that users compare, compile and make Parameters of.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage, nn
+
+from torch_ext import _compat
+from torch_ext._agreement import shard_size
+from torch_ext._shards.mark import Mark
+from torch_ext._shards.saving import Saving, current_saving, note_saving, path_of, wait_for_savers
+
+_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_PROBES = 256  # rows, and columns
+# A moving average or an earlier copy has both. Unrelated values would not, in 10^11 tries.
+_LEAST_CORRELATION, _LEAST_T_VALUE, _LEAST_FREEDOM = 0.25, 10, 30
+
+
+class _Weight(NamedTuple):
+    """A weak reference to a Parameter itself would keep `swap_tensors` from working."""
+
+    storage: weakref.ref[UntypedStorage]
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+_weights: WeakKeyDictionary[Mark, _Weight] = WeakKeyDictionary()
+# Rank 0's shard of a head that has grown can equal the whole of an earlier one.
+_whole_shapes: set[tuple[int, ...]] = set()
+
+
+def remember(weight: Tensor, mark: Mark) -> None:
+    own = _compat.local_part(weight)
+    if type(own) in (Tensor, nn.Parameter) and not own.is_meta:
+        place = int(own.storage_offset()), own.shape, own.stride()
+        _weights[mark] = _Weight(weakref.ref(own.untyped_storage()), own.dtype, *place)
+        _whole_shapes.add((mark.layout.classes, mark.features))
+
+
+@functools.cache
+def watch_all_savers() -> None:
+    """Called once a process has a sharded head."""
+    tagger = functools.partial(_on_pickled_storage, os.getpid())
+    torch.serialization.register_package(-7, tagger, lambda storage, tag: None)
+    # These write their files without asking the taggers.
+    torch.export.save = _checking(torch.export.save, "ep", lambda ep: ep.state_dict.values())
+    if script_module := getattr(torch.jit, "RecursiveScriptModule", None):
+        for name in "save", "save_to_buffer":
+            method = _checking(getattr(script_module, name), "self", script_module.parameters)
+            setattr(script_module, name, method)
+    with contextlib.suppress(ImportError, AttributeError):
+        # Programs import save_file by name, so only what that calls can be replaced.
+        safetensors: Any = importlib.import_module("safetensors.torch")
+        safetensors.serialize_file = _checking_callers_tensors(safetensors.serialize_file)
+
+
+def _checking(save: Any, name: str, tensors_of: Callable[[Any], Iterable[Tensor]]) -> Any:
+    """`save` takes the program, as the argument `name`, and then any file."""
+
+    @functools.wraps(save)
+    def save_and_check(*args: Any, **kwargs: Any) -> Any:
+        result = save(*args, **kwargs)
+        program = args[0] if args else kwargs[name]
+        _check_written(tensors_of(program), args[1] if len(args) > 1 else kwargs.get("f"))
+        return result
+
+    return save_and_check
+
+
+def _checking_callers_tensors(serialize: Any) -> Any:
+    @functools.wraps(serialize)
+    def serialize_and_check(*args: Any, **kwargs: Any) -> Any:
+        result, arguments = serialize(*args, **kwargs), sys._getframe(1).f_locals
+        _check_written(arguments.get("tensors", {}).values(), arguments.get("filename"))
+        return result
+
+    return serialize_and_check
+
+
+def _check_written(tensors: Iterable[Tensor], file: Any) -> None:
+    for tensor in map(_compat.local_part, tensors):
+        if tensor.dim() == 2 and tensor.layout == torch.strided:
+            _check(tensor.untyped_storage(), lambda: Saving(None, path_of(file)))
+
+
+def _on_pickled_storage(process: int, storage: UntypedStorage) -> None:
+    if os.getpid() == process:  # a forked one must leave the Store alone
+        _check(storage, current_saving)
+
+
+def _check(storage: UntypedStorage, describe: Callable[[], Saving]) -> None:
+    """Raises if `storage` is a copy of this rank's shard, and the other ranks save none."""
+    if not dist.is_initialized() or storage.device.type == "meta":
+        return
+    for mark, weight in list(_weights.items()):
+        own, elements = weight.storage(), weight.shape.numel()
+        dtypes = [each for each in _DTYPES if each.itemsize * elements == storage.nbytes() > 0]
+        if own is None or not (dtypes or own is storage):
+            continue
+        # Each rank vouches for anything that may be its shard, and insists only when it is sure.
+        note_saving(saving := describe())
+        if saving.is_alone_a_loss and dtypes and _is_copy(storage, dtypes, weight):
+            holders = -(-mark.layout.classes // shard_size(mark.layout))
+            wait_for_savers(mark.ranks()[:holders], saving)
+
+
+def _is_copy(storage: UntypedStorage, dtypes: list[torch.dtype], weight: _Weight) -> bool:
+    own = weight.storage()
+    if own is storage:
+        return True
+    rows, columns = weight.shape
+    freedom = (min(rows, _PROBES) - 1) * min(columns, _PROBES)
+    if weight.shape in _whole_shapes or freedom < _LEAST_FREEDOM or own is None or not own.nbytes():
+        return False
+    expected = _probes(own, *weight[1:])
+    for dtype in dtypes:
+        found = _probes(storage, dtype, 0, weight.shape, (columns, 1))
+        correlation = float(found.dot(expected) / found.norm() / expected.norm())
+        is_significant = correlation**2 * (freedom + _LEAST_T_VALUE**2) > _LEAST_T_VALUE**2
+        if correlation > _LEAST_CORRELATION and is_significant:
+            return True
+    return False
+
+
+def _probes(
+    storage: UntypedStorage, dtype: torch.dtype, offset: int, shape: Any, strides: Any
+) -> Tensor:
+    """Some of the elements, less their column's mean, which unrelated vectors may share."""
+    matrix = torch.empty(0, dtype=dtype, device=storage.device).set_(
+        storage, offset, shape, strides
+    )
+    values = matrix[:: max(1, len(matrix) // _PROBES)][:_PROBES, :_PROBES].cpu().double()
+    return (values - values.mean(0)).flatten()
