@@ -7,6 +7,7 @@ import pickle
 import threading
 from datetime import timedelta
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -53,6 +54,7 @@ def ways_to_save(job):
     yield lambda path: torch.save({"shadow_params": job.shadow}, path)
     yield lambda path: pickle_to(job.bare(torch.Tensor.double), path)
     yield lambda path: save_file(job.bare(torch.clone), path)
+    yield lambda path: numpy.save(path, nn.functional.normalize(head.weight).detach().numpy())
     yield lambda path: dcp.save(job.model.state_dict(), checkpoint_id=path, no_dist=True)
     yield functools.partial(torch.export.save, torch.export.export(head, example))
     if hasattr(torch.jit, "script"):

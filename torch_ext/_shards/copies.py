@@ -67,6 +67,9 @@ def watch_all_savers() -> None:
         # Programs import save_file by name, so only what that calls can be replaced.
         safetensors: Any = importlib.import_module("safetensors.torch")
         safetensors.serialize_file = _checking_callers_tensors(safetensors.serialize_file)
+    if numpy := sys.modules.get("numpy"):
+        for name in "save", "savez", "savez_compressed":
+            setattr(numpy, name, _checking_arrays(getattr(numpy, name), numpy.ndarray))
 
 
 def _checking(save: Any, name: str, tensors_of: Callable[[Any], Iterable[Tensor]]) -> Any:
@@ -90,6 +93,17 @@ def _checking_callers_tensors(serialize: Any) -> Any:
         return result
 
     return serialize_and_check
+
+
+def _checking_arrays(save: Any, array_type: Any) -> Any:
+    @functools.wraps(save)
+    def save_and_check(file: Any, *args: Any, **kwargs: Any) -> None:
+        save(file, *args, **kwargs)
+        arrays = [each for each in (*args, *kwargs.values()) if type(each) is array_type]
+        floats = [each for each in arrays if each.dtype in ("e", "f", "d") and each.flags.carray]
+        _check_written(map(torch.from_numpy, floats), file)
+
+    return save_and_check
 
 
 def _check_written(tensors: Iterable[Tensor], file: Any) -> None:
