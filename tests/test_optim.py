@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -384,3 +386,20 @@ def test_complex_parameters_take_only_the_stock_updates():
     assert parameter.tolist() == [1 - 0.5j] * 2
     with pytest.raises(TypeError, match="expected a dense, real floating-point parameter"):
         te.optim.RowwiseAdagrad([parameter], 0.5).step()
+
+
+def test_a_large_state_asks_for_huge_pages():
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
+        pytest.skip("needs transparent huge pages")
+    parameter = nn.Parameter(torch.zeros(1 << 17, 64))
+    parameter.grad = sparse([5], torch.ones(1, 64), parameter.shape)
+    optimizer = te.optim.SGD([parameter], 0.1, momentum=0.9)
+    optimizer.step()
+    middle = optimizer.state[parameter]["momentum_buffer"][1 << 16].data_ptr()
+    maps = Path("/proc/self/smaps").read_text()
+    (flags,) = (
+        flags
+        for start, end, flags in re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps, re.M | re.S)
+        if int(start, 16) <= middle < int(end, 16)
+    )
+    assert "hg" in flags.split()

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from torch_ext import _compat
 from torch_ext._dtensors import is_dtensor
+from torch_ext._huge_pages import in_huge_pages
 
 _FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 # A state dict of PyTorch's may bring these along.
@@ -81,7 +82,9 @@ class RowOptimizer(Optimizer):
         return parameter.shape
 
     def _new_state(self, parameter: Tensor) -> Tensor:
-        return torch.zeros_like(parameter)
+        state = torch.empty_like(parameter)
+        in_huge_pages(_compat.local_part(state))
+        return state.zero_()
 
     def _step_group(self, group: Group, updates: list[Update]) -> None:
         raise NotImplementedError
