@@ -1,5 +1,7 @@
 """Problems and comparisons for the FC-softmax's tests."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -78,12 +80,27 @@ def under_autocast(loss_function, device, dtype):
     return run
 
 
-def evaluate_exactly(problem, **keywords):
+def in_float64(problem):
+    """The reference's arguments."""
+
     def widen(value):
         return value.double() if torch.is_tensor(value) and value.is_floating_point() else value
 
-    wide = {name: widen(value) for name, value in problem.items() if name != "workspace_mib"}
-    return evaluate(reference.fc_softmax_loss, wide, **keywords)
+    return {name: widen(value) for name, value in problem.items() if name != "workspace_mib"}
+
+
+def evaluate_exactly(problem, **keywords):
+    return evaluate(reference.fc_softmax_loss, in_float64(problem), **keywords)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def relative_error(actual, expected, floor=1e-300):

@@ -8,6 +8,7 @@ from torch import nn
 
 import torch_ext as te
 from tests.fc_softmax_helpers import ARCFACE, TOLERANCE, relative_error
+from tests.fixture_models import FIXTURES, layer_state, ramp
 from tests.reference import fc_softmax as reference
 
 
@@ -31,6 +32,24 @@ def test_class_weights_survive_the_meta_device():
     head = te.DistributedFCSoftmax(4, 6, class_weight=class_weight, device="meta")
     head.to_empty(device="cpu").load_state_dict(nn.Linear(4, 6).state_dict())
     assert torch.equal(head.class_weight, class_weight)
+
+
+def test_heads_that_version_0_2_0_pickled_whole():
+    arcface, weighted = torch.load(FIXTURES / "0.2.0" / "whole_heads.pt", weights_only=False)
+    input, target = ramp(3, 4), torch.tensor([4, 0, 4])
+    for stored, options in [
+        (arcface, {"cosine_scale": 4, "arc_margin": 0.2}),
+        (weighted, {"class_weight": ramp(5) + 2}),
+    ]:
+        made = te.DistributedFCSoftmax(4, 5, sample_rate=0.5, **options)
+        made.load_state_dict({name: layer_state()[name] for name, _ in made.named_parameters()})
+        results = []
+        for head in stored, made:
+            torch.manual_seed(0)
+            head.sample_rate, head.cos_margin = 0.8, head.arc_margin
+            losses = head(input, target), head.eval()(input, target)
+            results.append([losses, head.topk(input, 2), head.state_dict()])
+        torch.testing.assert_close(*results)
 
 
 @pytest.mark.kernels
@@ -88,7 +107,8 @@ def test_topk(device, rows, classes, k, options, dtype, workspace_mib):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("options", [{"label_smoothing": 0.1, "softcap": 5.0}, {}, ARCFACE])
 def test_sampling_is_the_loss_over_the_sample(device, options, dtype, rows):
-    head = te.DistributedFCSoftmax(64, 1000, sample_rate=0.1, device=device, dtype=dtype, **options)
+    keywords = {"sample_rate": 0.1, "sampling_correction": False, "device": device, "dtype": dtype}
+    head = te.DistributedFCSoftmax(64, 1000, **keywords, **options)
     input = torch.randn(rows, 64, device=device, dtype=dtype, requires_grad=True)
     target = torch.randint(1000, (rows,), device=device)
     loss = head(input, target)

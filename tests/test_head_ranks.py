@@ -44,7 +44,8 @@ def make_head(classes, options, **keywords):
     head = te.DistributedFCSoftmax(
         FEATURES, classes, linear.bias is not None, **options, **keywords
     )
-    head.load_state_dict(linear.state_dict())
+    # A learned scale or margin keeps its value.
+    head.load_state_dict(dict(head.named_parameters()) | linear.state_dict())
     return head, linear, options
 
 

@@ -577,15 +577,15 @@ def test_calls_that_ranks_do_not_share_say_why(backend):
 
 
 def test_one_process_refuses_what_it_would_get_wrong():
-    head = te.DistributedFCSoftmax(FEATURES, 20, cosine_scale=8.0)
-    scale = nn.Parameter(torch.tensor(8.0))
+    head = te.DistributedFCSoftmax(FEATURES, 20, bias=False)
+    cap = nn.Parameter(torch.tensor(8.0))
     with refused("requires a gradient"):
-        te.DistributedFCSoftmax(FEATURES, 20, cosine_scale=scale)
+        te.DistributedFCSoftmax(FEATURES, 20, softcap=cap)
     with refused("requires a gradient"):
-        head.cosine_scale = scale
+        head.softcap = cap
     rows, target = torch.ones(1, FEATURES), torch.tensor([0])
     with pytest.raises(TypeError, match=r"fc_softmax_loss: .*requires a gradient"):
-        te.fc_softmax_loss(rows, head.weight, target, cosine_scale=scale)
+        te.fc_softmax_loss(rows, head.weight, target, softcap=cap)
 
     with refused("20 of the 20 classes, but got 24"):
         head.weight = nn.Parameter(torch.ones(24, FEATURES))

@@ -17,6 +17,7 @@ from torch_ext._fc_softmax import fc_softmax_loss
 from torch_ext._head import DistributedFCSoftmax
 from torch_ext._library import cmake_prefix_path, empty_cache, library_path
 from torch_ext._lm_head.fuse import fuse_lm_head
+from torch_ext._log_probs import LogProbs, fc_log_probs
 from torch_ext._minmax import maximum, maximum_grad, minimum, minimum_grad
 from torch_ext._scatter import scatter
 from torch_ext._shards.gather import full_state_dict
@@ -26,12 +27,14 @@ __version__ = "0.2.0"
 __all__ = [
     "ChannelShuffle",
     "DistributedFCSoftmax",
+    "LogProbs",
     "channel_shuffle",
     "clip_grad_norm_",
     "cmake_prefix_path",
     "distributed",
     "empty_cache",
     "exclude_from_ddp",
+    "fc_log_probs",
     "fc_softmax_loss",
     "full_state_dict",
     "fuse_lm_head",

@@ -47,6 +47,12 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Older releases' Dynamo takes the public function to be true under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 def scripted_too(method: Function) -> Function:
     """As torch.jit.export."""
     return _for_torchscript(method, "EXPORT")
@@ -63,6 +69,14 @@ def _for_torchscript(method: Function, modifier: str) -> Function:
 
         vars(method)["_torchscript_modifier"] = getattr(FunctionModifiers, modifier)
     return method
+
+
+def exportable_tuple(kind: type, name: str) -> None:
+    """Lets torch.export save a program that returns this named tuple, which it stores as `name`."""
+    with contextlib.suppress(*_GONE):  # it then refuses to
+        from torch.utils._pytree import _register_namedtuple
+
+        _register_namedtuple(kind, serialized_type_name=name)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -13,7 +13,6 @@ from torch_ext import _groups
 from torch_ext._agreement import Layout, class_range, shard_size, size_mistake
 from torch_ext._compat import is_unwritten, kept_when_scripted, local_part
 from torch_ext._dtensors import is_dtensor, is_mesh, splits_of
-from torch_ext._fc_softmax import refuse_learned
 from torch_ext._head_resizing import resize
 from torch_ext._shards.counts import (
     COUNTS,
@@ -31,7 +30,6 @@ from torch_ext._shards.wrappers import early_heads
 Layer = TypeVar("Layer", bound="ShardedLayer")
 
 NOT_STATE = "shard", "class_weight"
-_NUMBERS = "label_smoothing", "z_loss", "softcap", "cosine_scale", "arc_margin", "cos_margin"
 
 
 class ShardedLayer(nn.Module):
@@ -190,8 +188,6 @@ class ShardedLayer(nn.Module):
         self._follow_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _NUMBERS:
-            refuse_learned("DistributedFCSoftmax", value)
         if name in SHARDS and value is not None:
             self._check_shard(name, value)
         if name in COUNTS and value is not None:

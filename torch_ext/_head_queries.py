@@ -15,7 +15,7 @@ from torch_ext._agreement import (
     shard_size,
     size_mistake,
 )
-from torch_ext._lookup import check_ids, look_up, look_up_and_check
+from torch_ext._lookup import check_ids, look_up_and_check, look_up_own
 
 
 def _pad_rows(tensor: Tensor, rows: int) -> Tensor:
@@ -42,15 +42,22 @@ def _local_logits(
     bias: Tensor | None,
     softcap: float | None,
     cosine_scale: float | None,
+    cosine_scale_tensor: Tensor | None,
+    temperature: float,
 ) -> Tensor:
     if cosine_scale is not None:
         wide = torch.promote_types(weight.dtype, torch.float32)
         lengths = torch.linalg.vector_norm(weight, 2, [1], dtype=wide).clamp_min(1e-12)
         row_lengths = torch.linalg.vector_norm(rows, 2, [-1], True, dtype=wide).clamp_min(1e-12)
         directions = (rows / row_lengths).to(weight.dtype)
-        return F.linear(directions, weight).mul_(lengths.reciprocal_().mul_(cosine_scale))
+        factors = lengths.reciprocal_().mul_(cosine_scale / temperature)
+        if cosine_scale_tensor is not None:
+            factors.mul_(cosine_scale_tensor.detach())
+        return F.linear(directions, weight).mul_(factors)
     scores = F.linear(rows, weight, bias)
-    return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
+    if softcap is not None:
+        return scores.div_(softcap).tanh_().mul_(softcap / temperature)
+    return scores if temperature == 1 else scores.div_(temperature)
 
 
 def logits(
@@ -59,6 +66,8 @@ def logits(
     bias: Tensor | None,
     softcap: float | None,
     cosine_scale: float | None,
+    cosine_scale_tensor: Tensor | None,
+    temperature: float,
     record: Tensor,
     fields: LayoutFields,
     verify_replicas: bool,
@@ -79,15 +88,16 @@ def logits(
     rows = input.detach()
     if rows.dtype != weight.dtype:
         rows = rows.to(weight.dtype)
+    layer = weight, bias, softcap, cosine_scale, cosine_scale_tensor, temperature
     if layout.ranks == 1:
-        return _local_logits(rows, weight, bias, softcap, cosine_scale)
+        return _local_logits(rows, *layer)
 
     rows = rows.reshape(count, features)
     if not layout.replicated_input:
         rows = torch.ops.torch_ext.all_gather(_pad_rows(rows, padded), layout.group)
     elif verify_replicas:
         check_replicas("logits", layout, rows, may_wait=True)
-    scores = _local_logits(rows, weight, bias, softcap, cosine_scale)
+    scores = _local_logits(rows, *layer)
     width = shard_size(layout)
     if weight.size(0) < width:
         scores = F.pad(scores, [0, width - weight.size(0)])
@@ -101,16 +111,9 @@ def logits(
     return scores.view(list(input.shape[:-1]) + [layout.classes])  # noqa: RUF005 (TorchScript)
 
 
-def _local_vectors(ids: Tensor, weight: Tensor, start: int) -> Tensor:
-    """The vectors of the ids that this shard has, and zeros for the others."""
-    if weight.size(0) == 0:
-        return weight.sum(0).expand(ids.size(0), -1)
-    own = (ids >= start) & (ids < start + weight.size(0))
-    # As a product, an overflow in any row's gradient shows on every shard, as GradScaler needs.
-    return look_up((ids - start) * own, weight) * own.unsqueeze(1)
-
-
-def embed(ids: Tensor, weight: Tensor, record: Tensor, fields: LayoutFields) -> Tensor:
+def embed(
+    ids: Tensor, weight: Tensor, record: Tensor, fields: LayoutFields, sparse: bool
+) -> Tensor:
     layout = Layout(*fields)
     mistake = _layer_mistake("ids", ids, weight, layout)
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
@@ -120,16 +123,20 @@ def embed(ids: Tensor, weight: Tensor, record: Tensor, fields: LayoutFields) -> 
     padded = agree("embed", layout, weight, record, count, int(needs_grad), mistake)
 
     if layout.ranks == 1:
-        return look_up_and_check(ids.long(), weight)
+        return look_up_and_check(ids.long(), weight, sparse)
 
     rows = ids.flatten().long()
+    may_wait = layout.max_rows is None
     if layout.replicated_input:
-        check_replicas("embed", layout, rows, may_wait=layout.max_rows is None)
+        check_replicas("embed", layout, rows, may_wait)
+        check_ids(rows, layout.classes)
     else:
-        rows = torch.ops.torch_ext.all_gather(_pad_rows(rows, padded), layout.group)
-    check_ids(rows, layout.classes)
+        padding = -(1 << 62)  # no class, or it would be in a sparse gradient
+        rows = torch.cat([rows.clamp_min(padding + 1), rows.new_full([padded - count], padding)])
+        rows = torch.ops.torch_ext.all_gather(rows, layout.group)
+        check_ids(rows.masked_fill(rows == padding, 0), layout.classes)
 
-    local = _local_vectors(rows, weight, class_range(layout)[0])
+    local = look_up_own(rows, weight, class_range(layout)[0], sparse, may_wait)
     fixed = local.detach()
     if layout.replicated_input:
         # Every rank gets the whole gradient, so backward has nothing to exchange.

@@ -33,7 +33,41 @@ class _LookUp(torch.autograd.Function):
         return None, scatter(zeros, 0, index, grad.reshape(index.shape), "sum")
 
 
-def look_up(ids: Tensor, weight: Tensor) -> Tensor:
+class _LookUpOwn(torch.autograd.Function):
+    """Its sparse gradient has only the ids that are `own`, and any others that overflowed."""
+
+    @staticmethod
+    def forward(context: Any, ids: Tensor, own: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(ids, own)
+        context.shape = weight.shape
+        return torch.embedding(weight, ids)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[None, None, Tensor]:  # type: ignore[override]
+        ids, own = context.saved_tensors
+        kept = (own | grad.sum(1).isnan()).nonzero()[:, 0]
+        rows = ids[kept].unsqueeze(0), grad[kept]
+        return None, None, torch.sparse_coo_tensor(*rows, context.shape, check_invariants=False)
+
+
+def look_up_own(ids: Tensor, weight: Tensor, start: int, sparse: bool, may_wait: bool) -> Tensor:
+    """The vectors of those `ids` that a shard from `start` on has, and zeros for the others."""
+    if weight.size(0) == 0:
+        return look_up(ids[:0], weight, sparse).sum(0).expand(ids.size(0), -1)
+    own = (ids >= start) & (ids < start + weight.size(0))
+    rows = (ids - start) * own
+    # As a product, an overflow in any row's gradient shows on every shard, as GradScaler needs.
+    if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+        if sparse and (may_wait or ids.is_cpu) and not is_compiling() and not is_transformed():
+            return _LookUpOwn.apply(rows, own, weight) * own.unsqueeze(1)
+    if sparse:  # the others' zeros go to a row that is in the gradient anyway, if there is one
+        rows = rows.where(own, torch.cat([rows, rows.new_zeros(1)]).max())
+    return look_up(rows, weight, sparse) * own.unsqueeze(1)
+
+
+def look_up(ids: Tensor, weight: Tensor, sparse: bool) -> Tensor:
+    if sparse:
+        return torch.embedding(weight, ids, sparse=True)
     if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
         if is_compiling():  # the compiler has a backward of its own
             return torch.embedding(weight, ids)
@@ -56,17 +90,17 @@ def check_ids(ids: Tensor, classes: int) -> None:
         raise IndexError(f"{message}, but got {int(ids[~valid][0])}")
 
 
-def _look_up_then_check(ids: Tensor, weight: Tensor) -> Tensor:
+def _look_up_then_check(ids: Tensor, weight: Tensor, sparse: bool) -> Tensor:
     try:
-        return look_up(ids, weight)
+        return look_up(ids, weight, sparse)
     except IndexError:
         check_ids(ids, weight.size(0))
         raise
 
 
-def look_up_and_check(ids: Tensor, weight: Tensor) -> Tensor:
+def look_up_and_check(ids: Tensor, weight: Tensor, sparse: bool) -> Tensor:
     if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
         if not is_compiling():  # the lookup's own check will do, until it fails
-            return _look_up_then_check(ids, weight)
+            return _look_up_then_check(ids, weight, sparse)
     check_ids(ids, weight.size(0))
-    return look_up(ids, weight)
+    return look_up(ids, weight, sparse)

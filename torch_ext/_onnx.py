@@ -112,15 +112,15 @@ def _scatter_reduce(
     return reduced
 
 
-@_replaces("_fc_softmax_forward")
-def _refuse_loss(*args: Any) -> None:
-    raise NotImplementedError(
-        "fc_softmax_loss: ONNX has no such op. Export the head's logits() or to_linear() instead."
-    )
+def _refuse(internal_name: str, name: str) -> None:
+    @_replaces(internal_name)
+    def refuse(*args: Any) -> None:
+        raise NotImplementedError(
+            f"{name}: ONNX has no such op. Export the head's logits() or to_linear() instead."
+        )
 
 
-@_replaces("_fc_topk")
-def _refuse_topk(*args: Any) -> None:
-    raise NotImplementedError(
-        "topk: ONNX has no such op. Export the head's logits() or to_linear() instead."
-    )
+_refuse("_fc_softmax_forward", "fc_softmax_loss")
+_refuse("_fc_log_probs_forward", "fc_log_probs")
+_refuse("_fc_topk", "topk")
+_refuse("_fc_target_rank", "target_rank")
