@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torch_ext._fc_softmax import fc_softmax_loss
+from torch_ext._log_probs import fc_log_probs
 
 # A sum of products is computed for a block of classes at a time. Smaller blocks would leave a GPU
 # idle, and compilers unroll the loop.
@@ -78,8 +79,12 @@ def cross_entropy(
 
 
 def logsumexp(factors: Factors) -> Tensor:
-    ids = factors.inputs[0].new_zeros(len(factors.inputs[0]), dtype=torch.long)
-    return _statistics_by_blocks(factors, ids, None)[0]
+    inputs, weights, bias, softcap = factors
+    ids = inputs[0].new_zeros(len(inputs[0]), dtype=torch.long)
+    if len(weights) > 1:
+        return _statistics_by_blocks(factors, ids, None)[0]
+    bias = None if bias is None else bias.to(weights[0].dtype)
+    return fc_log_probs(inputs[0], weights[0], ids, bias, softcap=softcap).logsumexp
 
 
 def _statistics_by_blocks(
