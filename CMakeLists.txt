@@ -25,8 +25,7 @@ file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cpp)
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp csrc/*/cpu/*.cpp csrc/*/cpu*.cpp)
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/*.cu)
 set(cuda_runtime_source "${PROJECT_SOURCE_DIR}/csrc/core/cuda_runtime.cpp")
-file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
-list(REMOVE_ITEM host_sources ${cpu_sources} ${cuda_runtime_source} ${python_sources})
+list(REMOVE_ITEM host_sources ${cpu_sources} ${cuda_runtime_source})
 
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc csrc/include)
@@ -109,17 +108,9 @@ if(nvcc)
     __CUDA_NO_BFLOAT16_CONVERSIONS__)
 endif()
 
-# A module of its own, so that C++ programs can use the library without Python.
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-Python_add_library(direct_call MODULE WITH_SOABI ${python_sources})
-target_link_libraries(direct_call PRIVATE settings "${TORCH_ROOT}/lib/libtorch_python.so")
-target_compile_options(direct_call PRIVATE -O1)
-set_target_properties(direct_call PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
-
 configure_file(cmake/build_info.py.in build_info.py @ONLY)
 configure_file(cmake/TorchExtConfig.cmake.in TorchExtConfig.cmake @ONLY)
 install(TARGETS torch_ext LIBRARY DESTINATION lib)
-install(TARGETS direct_call LIBRARY DESTINATION .)
 install(DIRECTORY csrc/include/ DESTINATION include)
 install(FILES "${PROJECT_BINARY_DIR}/build_info.py" DESTINATION . RENAME __init__.py)
 install(FILES "${PROJECT_BINARY_DIR}/TorchExtConfig.cmake" cmake/LocateTorch.cmake

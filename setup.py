@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path(__file__).resolve().parent
@@ -49,16 +50,23 @@ class CMakeBuild(build_ext):
         package = (SOURCE if self.inplace else Path(self.build_lib).resolve()) / "torch_ext"
         jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
         # --fresh: a cache would remember tools from an isolated environment that is gone.
-        places = [f"-DTORCH_ROOT={root}", f"-DPython_EXECUTABLE={sys.executable}"]
-        self.spawn(["cmake", "--fresh", f"-S{SOURCE}", f"-B{build}", "-GNinja", *places])
+        self.spawn(
+            ["cmake", "--fresh", f"-S{SOURCE}", f"-B{build}", "-GNinja", f"-DTORCH_ROOT={root}"]
+        )
         self.spawn(["cmake", "--build", str(build), "--parallel", jobs])
         self.spawn(["cmake", "--install", str(build), "--prefix", str(package / "_native")])
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        # The library does not link Python.
+        return "py3", "none", super().get_tag()[2]
 
 
 TORCH = ask_for_torch(sys.executable) or find_installers_torch()
 setup(
     ext_modules=[Extension("torch_ext._native", sources=[])],
-    cmdclass={"build_ext": CMakeBuild},
+    cmdclass={"build_ext": CMakeBuild, "bdist_wheel": AnyPythonWheel},
     setup_requires=[] if TORCH else ["torch>=2.11"],
     install_requires=[f"torch=={TORCH[0]}" if TORCH else "torch>=2.11"],
 )

@@ -6,7 +6,6 @@ scripts/check_install makes real builds.
 import os
 import shutil
 import subprocess
-import sys
 import venv
 from pathlib import Path
 
@@ -198,7 +197,6 @@ def test_an_old_compiler_is_refused(tmp_path, name, old, new):
 def test_the_project_obeys_these_choices(tmp_path):
     places = [
         f"-DTORCH_ROOT={Path(torch.__file__).parent}",
-        f"-DPython_EXECUTABLE={sys.executable}",
     ]
     arguments = [f"-S{CHECKOUT}", "-B.", *places]
     environment = {**os.environ, "CUDACXX": write_nvcc(tmp_path, "11.8"), "TORCH_EXT_CPU_ONLY": ""}

@@ -158,6 +158,19 @@ def test_lines_of_every_length_class(device, dtype):
             assert_equal(te.minimum(x[..., -length:], y), torch.minimum(x[..., -length:], y))
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [3, 4])
+def test_coordinates_of_boxes(device, dtype, width):
+    first, second = (small_integers((count, width), dtype, device) for count in (70, 101))
+    for start in (0, 1, width - 2):
+        x, y = first[:, None, start : start + 2], second[:, start : start + 2]
+        assert_matches_reference("maximum", x, y, small_integers((70, 101, 2), dtype, device))
+    grad = small_integers(second.shape, dtype, device)
+    assert_matches_reference("minimum", second[:, 0], second[:, 1], grad[:, 2])
+    assert_matches_reference("minimum", second, second[:, 1:2].contiguous(), grad)
+
+
 @pytest.mark.parametrize("y_shape", [(4099, 1025), (4099, 1)], ids=str)
 def test_outputs_that_are_written_around_the_cache(y_shape):
     x, y = (small_integers(shape, torch.float32, "cpu") for shape in [(4099, 1025), y_shape])

@@ -100,15 +100,12 @@ def test_library_needs_nothing_that_only_some_builds_of_pytorch_have():
 
 @pytest.fixture
 def load_library(tmp_path, monkeypatch):
-    """Runs _library.py on a build whose Python module has the given source, and no library."""
+    """Runs _library.py on a build that has no library."""
 
-    def load(built_for, running, module_source=None):
+    def load(built_for, running):
         build = types.ModuleType("torch_ext._native")
         build.torch_version, build.__path__ = built_for, [str(tmp_path)]
-        if module_source:
-            (tmp_path / "direct_call.py").write_text(module_source)
         monkeypatch.setitem(sys.modules, build.__name__, build)
-        monkeypatch.delitem(sys.modules, "torch_ext._native.direct_call")
         monkeypatch.setattr(torch, "__version__", running)
         with pytest.raises(ImportError, match=REBUILD) as error:
             runpy.run_path(CHECKOUT / "torch_ext" / "_library.py")
@@ -143,12 +140,7 @@ def test_a_build_for_another_release_is_refused_before_it_loads(load_library, bu
     ],
 )
 def test_another_build_of_the_release_passes_on_to_the_next_check(load_library, built_for, running):
-    assert "built for another Python" in load_library(built_for, running)
-
-
-@pytest.mark.parametrize("source", ["raise ImportError('undefined symbol')", "bind = None"])
-def test_a_build_that_does_not_load_says_how_to_rebuild(load_library, source):
-    assert "does not load with this build of PyTorch" in load_library("2.16.0", "2.16.0", source)
+    assert "does not load with this build of PyTorch" in load_library(built_for, running)
 
 
 def test_a_build_without_cuda_says_how_to_rebuild(tmp_path):

@@ -4,14 +4,6 @@ from typing import Final
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
-from torch.jit import is_scripting
-
-from torch_ext._library import direct_call
-
-_channel_shuffle = direct_call("channel_shuffle")
-_concat_shuffle_split = direct_call("concat_shuffle_split")
-_concat_shuffle = direct_call("concat_shuffle")
 
 
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
@@ -20,10 +12,7 @@ def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     `input` is `[batch, channels, ...]`, with three or more dimensions. A channels_last input gives
     a channels_last output and gradient.
     """
-    if is_scripting() or is_dynamo_compiling():
-        return torch.ops.torch_ext.channel_shuffle(input, groups)
-    else:
-        return _channel_shuffle(input, groups)
+    return torch.ops.torch_ext.channel_shuffle(input, groups)
 
 
 class ChannelShuffle(nn.Module):
@@ -54,13 +43,10 @@ class ChannelShuffle(nn.Module):
 
     def forward(self, x1: Tensor, x2: Tensor | None = None):  # type: ignore[no-untyped-def]
         arguments = x1, x2, self.in_channels, self.groups
-        if is_scripting() or is_dynamo_compiling():
-            if self.split_shuffle:
-                return torch.ops.torch_ext.concat_shuffle_split(*arguments)
-            else:
-                return torch.ops.torch_ext.concat_shuffle(*arguments)
+        if self.split_shuffle:
+            return torch.ops.torch_ext.concat_shuffle_split(*arguments)
         else:
-            return (_concat_shuffle_split if self.split_shuffle else _concat_shuffle)(*arguments)
+            return torch.ops.torch_ext.concat_shuffle(*arguments)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, groups={self.groups}, split_shuffle={self.split_shuffle}"

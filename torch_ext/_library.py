@@ -1,9 +1,7 @@
 """Loads the compiled library, which registers every op under torch.ops.torch_ext."""
 
 import importlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -36,21 +34,11 @@ library_path = str(_root / "lib" / "libtorch_ext.so")
 cmake_prefix_path = str(_root / "share" / "cmake")
 
 try:
-    _bind = importlib.import_module("torch_ext._native.direct_call").bind
     torch.ops.load_library(library_path)
-except ModuleNotFoundError:
-    raise ImportError(
-        f"torch_ext was built for another Python, or from older source. {_REBUILD}"
-    ) from None
-except (ImportError, OSError) as error:  # such as a symbol that this build of PyTorch lacks
+except OSError as error:  # such as a symbol that this build of PyTorch lacks
     raise ImportError(
         f"torch_ext does not load with this build of PyTorch or this system. {_REBUILD}"
     ) from error
-
-
-def direct_call(name: str) -> Callable[..., Any]:
-    """A quicker `torch.ops.torch_ext.NAME`, which TorchScript and Dynamo cannot see into."""
-    return _bind(f"torch_ext::{name}", getattr(torch.ops.torch_ext, name))
 
 
 def empty_cache() -> None:

@@ -2,12 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
-from torch.jit import is_scripting
-
-from torch_ext._library import direct_call
-
-_scatter = direct_call("scatter")
 
 
 def scatter(
@@ -33,7 +27,4 @@ def scatter(
             `input`, and the last duplicate along `dim` wins.
         include_self: Whether the elements of `input` take part in a reduction.
     """
-    if is_scripting() or is_dynamo_compiling():
-        return torch.ops.torch_ext.scatter(input, dim, index, src, reduce, include_self)
-    else:
-        return _scatter(input, dim, index, src, reduce, include_self)
+    return torch.ops.torch_ext.scatter(input, dim, index, src, reduce, include_self)

@@ -12,32 +12,21 @@ using c10::SymInt;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-struct Settings {
-  SymInt channels, groups, split;
-  std::array<bool, 2> wanted;
-  at::MemoryFormat format;
-};
-
-variable_list call_below_autograd(const Tensor& x1, const std::optional<Tensor>& x2,
-                                  const Settings& settings) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return call(x1, x2, settings.channels, settings.groups, settings.split, settings.wanted,
-              settings.format);
-}
-
 // A shuffle in g groups is undone by a shuffle in channels / g groups. So the gradient is the same
 // op on the outputs' gradients, cut where the inputs were joined.
 struct ChannelShuffle : torch::autograd::Function<ChannelShuffle> {
   static constexpr bool is_traceable = true;
 
   static variable_list forward(AutogradContext* context, const Tensor& x1,
-                               const std::optional<Tensor>& x2, const Settings& settings) {
+                               const std::optional<Tensor>& x2, const SymInt& channels,
+                               const SymInt& groups, const SymInt& split,
+                               std::array<bool, 2> wanted, at::MemoryFormat format) {
     context->set_materialize_grads(false);
-    variable_list outputs = call_below_autograd(x1, x2, settings);
-    const bool joined = x2 && x1.sym_size(1) + x2->sym_size(1) == settings.channels;
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    variable_list outputs = call(x1, x2, channels, groups, split, wanted, format);
+    const bool joined = x2 && x1.sym_size(1) + x2->sym_size(1) == channels;
     context->saved_data["settings"] =
-        std::tuple(settings.channels, settings.groups, settings.split, x1.sym_size(1),
-                   settings.wanted[0], joined, settings.format);
+        std::tuple(channels, groups, split, x1.sym_size(1), wanted[0], joined, format);
     return outputs;
   }
 
@@ -45,7 +34,7 @@ struct ChannelShuffle : torch::autograd::Function<ChannelShuffle> {
     const auto [channels, groups, split, x1_channels, has_first_part, joined, format] =
         context->saved_data["settings"]
             .to<std::tuple<SymInt, SymInt, SymInt, SymInt, bool, bool, at::MemoryFormat>>();
-    variable_list input_grads(3);
+    variable_list input_grads(7);
     const Tensor& present = grads.front().defined() ? grads.front() : grads.back();
     if (!present.defined()) return input_grads;
 
@@ -71,20 +60,17 @@ struct ChannelShuffle : torch::autograd::Function<ChannelShuffle> {
   }
 };
 
-variable_list with_autograd(const Tensor& x1, const std::optional<Tensor>& x2, SymInt channels,
-                            SymInt groups, SymInt split, std::array<bool, 2> wanted,
-                            at::MemoryFormat format) {
-  const Settings settings{std::move(channels), std::move(groups), std::move(split), wanted, format};
-  const bool records = needs_autograd(x1) || (x2 && needs_autograd(*x2));
-  if (!records) return call_below_autograd(x1, x2, settings);
-  refuse_torch_func("channel_shuffle");
-  return ChannelShuffle::apply(x1, x2, settings);
+variable_list shuffle_with_autograd(const Tensor& x1, const std::optional<Tensor>& x2,
+                                    SymInt channels, SymInt groups, SymInt split,
+                                    std::array<bool, 2> wanted, at::MemoryFormat format) {
+  return with_autograd<ChannelShuffle, call>("channel_shuffle", x1, x2, channels, groups, split,
+                                             wanted, format);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
-  library.impl("_shuffle", TORCH_FN(with_autograd));
+  library.impl("_shuffle", TORCH_FN(shuffle_with_autograd));
 }
 
 }  // namespace torch_ext::shuffle

@@ -1,25 +1,26 @@
 #pragma once
 
-#include "core/dims.h"
 #include "core/kernel.h"
 
 namespace torch_ext {
 namespace shuffle {
 
-// The CPU takes any strides.
+// The CPU sees tensors as samples, channels and pixels, with any strides. It lists these three
+// dimensions as the outputs lie, from the innermost out.
+constexpr int kDims = 3;
+
 struct View {
   char* data;
   int64_t channels;
-  int64_t strides[kMaxDims];  // in elements
+  int64_t strides[kDims];  // in elements
 };
 
-// Dimensions are merged where they can be, and listed as the outputs lie, from the innermost out.
 struct CpuArgs {
   int element_bytes;
   int64_t groups, group_size;
   int64_t first_channel;  // of the outputs
-  int dims, channel_dim;
-  int64_t sizes[kMaxDims];  // the channels are the two outputs'
+  int channel_dim;
+  int64_t sizes[kDims];  // the channels are the two outputs'
   View inputs[2];
   View outputs[2];  // dense neighbours; only the second may be empty
 };

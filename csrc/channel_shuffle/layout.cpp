@@ -1,5 +1,8 @@
 #include "channel_shuffle/layout.h"
 
+#include <ATen/TensorUtils.h>
+#include <c10/util/accumulate.h>
+
 #include "channel_shuffle/kernels.h"
 #include "core/allocate.h"
 #include "core/launch.h"
@@ -15,34 +18,36 @@ void make_dense(Tensor& tensor, MemoryFormat format) {
   tensor = allocate(tensor.sym_sizes(), tensor.options(), format).copy_(tensor);
 }
 
-// The stride of dimensions [begin, end), leaving out the channels, if they can be walked as one.
-std::optional<int64_t> merged_stride(const Tensor& tensor, int64_t begin, int64_t end) {
-  const at::IntArrayRef sizes = tensor.sizes();
-  const at::IntArrayRef strides = tensor.strides();
-  int64_t stride = 0;
-  int64_t count = 1;
-  for (int64_t dim = end - 1; dim >= begin; --dim) {
-    if (dim == 1 || sizes[dim] == 1) continue;
-    if (count == 1) stride = strides[dim];
-    if (strides[dim] != stride * count) return std::nullopt;
-    count *= sizes[dim];
-  }
-  return stride;
+int64_t pixels_of(const Tensor& tensor) {
+  return c10::multiply_integers(tensor.sizes().slice(2));
 }
 
-// A tensor whose strides fit no Input, such as a crop, is replaced by a copy.
+// The strides between samples, channels and pixels. A tensor whose pixels have no single stride,
+// such as a crop, is replaced by a copy.
+std::array<int64_t, 3> strides_of(Tensor& tensor, MemoryFormat format) {
+  const at::DimVector sizes{tensor.size(0), tensor.size(1), pixels_of(tensor)};
+  if (const auto strides = at::detail::computeStride(tensor.sizes(), tensor.strides(), sizes)) {
+    return {(*strides)[0], (*strides)[1], (*strides)[2]};
+  }
+  make_dense(tensor, format);
+  return strides_of(tensor, format);
+}
+
 Input describe(Tensor& tensor, MemoryFormat format) {
   if (!tensor.defined() || tensor.numel() == 0) return {};
-  const int64_t plane_dim = format == MemoryFormat::Contiguous ? 2 : tensor.dim();
-  const std::optional<int64_t> row_stride = merged_stride(tensor, 0, plane_dim);
-  const std::optional<int64_t> plane_stride = merged_stride(tensor, plane_dim, tensor.dim());
-  if (!row_stride || !plane_stride) {
-    make_dense(tensor, format);
-    return describe(tensor, format);
+  auto [row, channel, plane] = strides_of(tensor, format);
+  if (format != MemoryFormat::Contiguous) {  // where the pixels of all samples are the rows
+    const int64_t pixels = pixels_of(tensor);
+    if (pixels > 1 && tensor.size(0) > 1 && row != pixels * plane) {
+      make_dense(tensor, format);
+      return describe(tensor, format);
+    }
+    if (pixels > 1) row = plane;
+    plane = 0;
   }
   const int64_t bytes = tensor.element_size();
-  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.size(1), *row_stride * bytes,
-          tensor.stride(1) * bytes, *plane_stride * bytes};
+  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.size(1), row * bytes,
+          channel * bytes, plane * bytes};
 }
 
 // Where planes are dense, moves them in the widest words that alignment allows.
@@ -78,48 +83,33 @@ void fill_on_gpu(Inputs& inputs, int64_t groups, int64_t first_channel, MemoryFo
 
 void fill_on_cpu(Inputs& inputs, int64_t groups, int64_t first_channel, MemoryFormat format,
                  at::TensorList outputs) {
+  const int64_t pixels = pixels_of(inputs[0]);
+  // Where each dimension comes in CpuArgs' order. A lone pixel would make a short inner loop.
+  const int channel_dim = format == MemoryFormat::Contiguous && pixels > 1 ? 1 : 0;
+  const int sample_dim = pixels > 1 ? 2 : 1;
+  const int pixel_dim = pixels > 1 ? 1 - channel_dim : 2;
   CpuArgs args{.element_bytes = static_cast<int>(inputs[0].element_size()),
                .groups = groups,
-               .first_channel = first_channel};
-  c10::SmallVector<const Tensor*, 4> tensors;
-  c10::SmallVector<int64_t*, 4> merged;
-  const auto add_view = [&](View& view, const Tensor& tensor, const void* data) {
-    view.data = static_cast<char*>(const_cast<void*>(data));
-    view.channels = tensor.sizes()[1];
-    tensors.push_back(&tensor);
-    merged.push_back(view.strides);
+               .first_channel = first_channel,
+               .channel_dim = channel_dim};
+  const auto in_order = [&](const std::array<int64_t, 3>& values, int64_t* ordered) {
+    ordered[sample_dim] = values[0];
+    ordered[channel_dim] = values[1];
+    ordered[pixel_dim] = values[2];
   };
-  for (const int part : {0, 1}) {
-    const Tensor& input = inputs[part];
-    if (input.defined() && input.numel() > 0)
-      add_view(args.inputs[part], input, input.const_data_ptr());
-    if (part < std::ssize(outputs))
-      add_view(args.outputs[part], outputs[part], outputs[part].mutable_data_ptr());
-  }
+  const auto view_of = [&](Tensor& tensor) {
+    if (!tensor.defined() || tensor.numel() == 0) return View{};
+    View view{.channels = tensor.size(1)};
+    in_order(strides_of(tensor, format), view.strides);
+    view.data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
+    return view;
+  };
+  std::ranges::transform(inputs, args.inputs, view_of);
+  std::ranges::transform(outputs, args.outputs, [&](Tensor output) { return view_of(output); });
+  in_order({inputs[0].size(0), args.outputs[0].channels + args.outputs[1].channels, pixels},
+           args.sizes);
   args.group_size = (args.inputs[0].channels + args.inputs[1].channels) / groups;
-
-  const at::IntArrayRef sizes = inputs[0].sizes();
-  const DimMerger merger{args.dims, args.sizes, merged};
-  const auto add_dim = [&](int64_t dim) {
-    int64_t strides[4];
-    for (size_t at = 0; at < tensors.size(); ++at) strides[at] = tensors[at]->strides()[dim];
-    if (dim != 1) {
-      return sizes[dim] == 1 || merger.add(sizes[dim], strides, args.channel_dim != args.dims - 1);
-    }
-    args.channel_dim = args.dims;
-    return merger.add(args.outputs[0].channels + args.outputs[1].channels, strides, false);
-  };
-  args.channel_dim = -1;
-  const bool channels_last = format != MemoryFormat::Contiguous;
-  bool fits = !channels_last || add_dim(1);
-  for (int64_t dim = std::ssize(sizes) - 1; fits && dim >= 0; --dim) {
-    if (dim != 1 || !channels_last) fits = add_dim(dim);
-  }
-  if (fits) return launch_cpu(args);
-  for (Tensor& input : inputs) {
-    if (input.defined()) make_dense(input, format);
-  }
-  fill_on_cpu(inputs, groups, first_channel, format, outputs);
+  launch_cpu(args);
 }
 
 }  // namespace

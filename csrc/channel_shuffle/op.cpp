@@ -6,7 +6,6 @@
 
 #include "channel_shuffle/layout.h"
 #include "core/allocate.h"
-#include "core/dispatcher.h"
 
 namespace torch_ext {
 namespace shuffle {
@@ -89,14 +88,6 @@ std::vector<Tensor> compute(const Tensor& x1, const OptionalTensor& x2, SymInt c
   return outputs;
 }
 
-Tensor channel_shuffle(const Tensor& input, int64_t groups) {
-  check_dimensions("channel_shuffle", "input", input);
-  const SymInt channels = input.sym_size(1);
-  check_groups("channel_shuffle", channels, groups);
-  return call(input, std::nullopt, channels, groups, channels, {true, false},
-              input.suggest_memory_format())[0];
-}
-
 std::vector<Tensor> concat_shuffle_parts(const Tensor& x1, const OptionalTensor& x2,
                                          int64_t channels, int64_t groups, bool split) {
   if (x2 && x2->dtype() != x1.dtype()) {  // promoted as by torch.cat
@@ -111,24 +102,7 @@ std::vector<Tensor> concat_shuffle_parts(const Tensor& x1, const OptionalTensor&
               format);
 }
 
-Tensor concat_shuffle(const Tensor& x1, const OptionalTensor& x2, int64_t channels,
-                      int64_t groups) {
-  return concat_shuffle_parts(x1, x2, channels, groups, /*split=*/false)[0];
-}
-
-std::tuple<Tensor, Tensor> concat_shuffle_split(const Tensor& x1, const OptionalTensor& x2,
-                                                int64_t channels, int64_t groups) {
-  std::vector<Tensor> parts = concat_shuffle_parts(x1, x2, channels, groups, /*split=*/true);
-  return {std::move(parts[0]), std::move(parts[1])};
-}
-
 }  // namespace
-
-std::vector<Tensor> call(const Tensor& x1, const OptionalTensor& x2, SymInt channels, SymInt groups,
-                         SymInt split, std::array<bool, 2> wanted, MemoryFormat format) {
-  static const auto op = find_op<decltype(call)>("torch_ext::_shuffle");
-  return op.call(x1, x2, std::move(channels), std::move(groups), std::move(split), wanted, format);
-}
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def("channel_shuffle(Tensor input, int groups) -> Tensor", channel_shuffle);
@@ -149,21 +123,23 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
 }  // namespace shuffle
 
 at::Tensor channel_shuffle(const at::Tensor& input, int64_t groups) {
-  static const auto op = find_op<decltype(channel_shuffle)>("torch_ext::channel_shuffle");
-  return op.call(input, groups);
+  shuffle::check_dimensions("channel_shuffle", "input", input);
+  const c10::SymInt channels = input.sym_size(1);
+  shuffle::check_groups("channel_shuffle", channels, groups);
+  return shuffle::call(input, std::nullopt, channels, groups, channels, {true, false},
+                       input.suggest_memory_format())[0];
 }
 
 at::Tensor concat_shuffle(const at::Tensor& x1, const std::optional<at::Tensor>& x2,
                           int64_t in_channels, int64_t groups) {
-  static const auto op = find_op<decltype(concat_shuffle)>("torch_ext::concat_shuffle");
-  return op.call(x1, x2, in_channels, groups);
+  return shuffle::concat_shuffle_parts(x1, x2, in_channels, groups, /*split=*/false)[0];
 }
 
 std::tuple<at::Tensor, at::Tensor> concat_shuffle_split(const at::Tensor& x1,
                                                         const std::optional<at::Tensor>& x2,
                                                         int64_t in_channels, int64_t groups) {
-  static const auto op = find_op<decltype(concat_shuffle_split)>("torch_ext::concat_shuffle_split");
-  return op.call(x1, x2, in_channels, groups);
+  auto parts = shuffle::concat_shuffle_parts(x1, x2, in_channels, groups, /*split=*/true);
+  return {std::move(parts[0]), std::move(parts[1])};
 }
 
 }  // namespace torch_ext

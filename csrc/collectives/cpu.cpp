@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "collectives/math.h"
+#include "core/specialise.h"
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
 
@@ -10,31 +11,20 @@ namespace {
 // Partial results of one block stay in the L1 cache.
 constexpr int64_t kBlock = 1024;
 
-template <Reduction reduction, class T>
-__attribute__((noinline)) void combine_arrays(const T* first, const T* second, T* output,
-                                              int64_t count) {
-  // Products of narrow unsigned types would be formed in int, and overflow it.
-  using Operand = std::conditional_t<std::is_unsigned_v<T> && reduction == Reduction::Prod,
-                                     std::common_type_t<T, unsigned>, T>;
+template <class T>
+void combine_arrays(Reduction reduction, const T* first, const T* second, T* output,
+                    int64_t count) {
+  using enum Reduction;
+  specialise<Sum, Prod, Max, Min>(reduction == Mean ? Sum : reduction, [&](auto how) {
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) output[i] = combine<reduction, Operand>(first[i], second[i]);
-}
-
-template <class T>
-using CombineArrays = void (*)(const T*, const T*, T*, int64_t);
-
-template <class T>
-CombineArrays<T> select_combine(Reduction reduction) {
-  CombineArrays<T> selected = nullptr;
-  dispatch_combine(reduction, [&](auto constant) { selected = combine_arrays<constant(), T>; });
-  return selected;
+    for (int64_t i = 0; i < count; ++i) output[i] = combine<how.value>(first[i], second[i]);
+  });
 }
 
 template <class T>
 void reduce_ranks(const ReduceRanksArgs& args) {
   using Wide = Accumulator<T>;
   constexpr bool kWidens = !std::is_same_v<T, Wide>;
-  const CombineArrays<Wide> combine_into = select_combine<Wide>(args.reduction);
   const size_t ranks = args.sources.size();
   alignas(64) Wide partial[kBlock];
   alignas(64) [[maybe_unused]] Wide widened[kBlock];
@@ -56,7 +46,8 @@ void reduce_ranks(const ReduceRanksArgs& args) {
 
     const Wide* so_far = read(0, partial);
     for (size_t rank = 1; rank < ranks; ++rank) {
-      combine_into(so_far, read(rank, widened), rank + 1 == ranks ? result : partial, count);
+      Wide* into = rank + 1 == ranks ? result : partial;
+      combine_arrays(args.reduction, so_far, read(rank, widened), into, count);
       so_far = partial;
     }
     if constexpr (std::is_floating_point_v<Wide>) {
@@ -79,43 +70,22 @@ void integer_mean(const ReduceRanksArgs& args) {
   }
 }
 
-template <class Signed>
-void reduce_integers(const ReduceRanksArgs& args, bool is_signed) {
-  using Unsigned = std::make_unsigned_t<Signed>;
-  if (args.reduction == Reduction::Mean) {
-    return is_signed ? integer_mean<Signed>(args) : integer_mean<Unsigned>(args);
-  }
-  // Unsigned sums and products wrap to the same bits as signed ones, and are defined to.
-  const bool compares = args.reduction == Reduction::Max || args.reduction == Reduction::Min;
-  return is_signed && compares ? reduce_ranks<Signed>(args) : reduce_ranks<Unsigned>(args);
-}
-
 }  // namespace
 
 template <>
 void cpu_kernel<kIsa>(const ReduceRanksArgs& args) {
-  switch (args.dtype) {
-    case ScalarType::Bool: {
-      ReduceRanksArgs logical = args;
-      const bool any = args.reduction == Reduction::Sum || args.reduction == Reduction::Max;
-      logical.reduction = any ? Reduction::Max : Reduction::Min;
-      return reduce_ranks<uint8_t>(logical);
-    }
-    case ScalarType::Char:
-    case ScalarType::Byte:
-      return reduce_integers<int8_t>(args, args.dtype == ScalarType::Char);
-    case ScalarType::Short:
-    case ScalarType::UInt16:
-      return reduce_integers<int16_t>(args, args.dtype == ScalarType::Short);
-    case ScalarType::Int:
-    case ScalarType::UInt32:
-      return reduce_integers<int32_t>(args, args.dtype == ScalarType::Int);
-    case ScalarType::Long:
-    case ScalarType::UInt64:
-      return reduce_integers<int64_t>(args, args.dtype == ScalarType::Long);
-    default:
-      dispatch_floating(args.dtype, [&]<class T>(T) { reduce_ranks<T>(args); });
+  if (args.dtype == ScalarType::Bool) {
+    ReduceRanksArgs logical = args;
+    const bool any = args.reduction == Reduction::Sum || args.reduction == Reduction::Max;
+    logical.reduction = any ? Reduction::Max : Reduction::Min;
+    return reduce_ranks<uint8_t>(logical);
   }
+  dispatch_among<float, double, c10::BFloat16, c10::Half>(
+      args.dtype, [&]<class T>(T) { reduce_ranks<T>(args); });
+  dispatch_among<int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t>(
+      args.dtype, [&]<class T>(T) {
+        args.reduction == Reduction::Mean ? integer_mean<T>(args) : reduce_ranks<T>(args);
+      });
 }
 
 template <>

@@ -21,6 +21,7 @@ namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
+using Name = std::string_view;  // of a reduction or a group
 
 at::Tensor all_to_all(const at::Tensor& input, std::string_view group) {
   static const auto handle = find_op<decltype(all_to_all)>("torch_ext::_all_to_all");
@@ -82,138 +83,99 @@ at::Tensor blockwise_gradient(const at::Tensor& input, const at::Tensor& grad,
   return all_to_all(gradients, group).reshape_symint(input.sym_sizes());
 }
 
-// What backward needs. The input is kept only where the gradient depends on it.
-struct Saved {
-  static void save(AutogradContext* context, const at::Tensor& input, const char* caller,
-                   std::string_view op, std::string_view group) {
-    context->saved_data["op"] = std::string(op);
-    context->saved_data["group"] = std::string(group);
-    if (!is_linear(parse_reduction(caller, "op", op))) context->save_for_backward({input});
-  }
-
-  explicit Saved(AutogradContext* context)
-      : op(context->saved_data["op"].toStringRef()),
-        reduction(parse_reduction("backward", "op", op)),
-        group(context->saved_data["group"].toStringRef()),
-        input(is_linear(reduction) ? at::Tensor() : context->get_saved_variables()[0]) {}
-
-  std::string op;
-  Reduction reduction;
-  std::string group;
-  at::Tensor input;
-};
-
-struct ReduceScatter : torch::autograd::Function<ReduceScatter> {
-  static constexpr const char* kName = "reduce_scatter";
-  static constexpr bool is_traceable = true;
-
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, std::string_view op,
-                            std::string_view group) {
-    Saved::save(context, input, "reduce_scatter", op, group);
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return reduce_scatter(input, op, group);
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const auto [op, reduction, group, input] = Saved(context);
-    const at::Tensor& grad = grads[0];
-    if (!is_linear(reduction)) return {blockwise_gradient(input, grad, op, group), {}, {}};
-    const bool is_mean = reduction == Reduction::Mean;
-    return {all_gather(is_mean ? grad.div(Group(group).size()) : grad, group), {}, {}};
-  }
-};
-
-struct AllReduce : torch::autograd::Function<AllReduce> {
-  static constexpr const char* kName = "all_reduce";
-  static constexpr bool is_traceable = true;
-
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, std::string_view op,
-                            std::string_view group) {
-    Saved::save(context, input, "all_reduce", op, group);
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return all_reduce(input, op, group);
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const auto [op, reduction, group, input] = Saved(context);
-    if (is_linear(reduction)) return {all_reduce(grads[0], op, group), {}, {}};
-    // An all-reduce is a reduce-scatter of the padded input, then an all-gather.
-    const int64_t ranks = Group(group).size();
-    const c10::SymInt count = input.sym_numel();
-    const c10::SymInt block = (count + (ranks - 1)) / ranks;
-    const auto in_blocks = [&](const at::Tensor& tensor) {
-      const c10::SymInt padding = block * ranks - count;
-      const at::Tensor row = tensor.flatten();
-      return (padding.maybe_as_int() == 0 ? row : at::constant_pad_nd_symint(row, {0, padding}))
-          .reshape_symint({ranks, block});
-    };
-    const at::Tensor grad = reduce_scatter(in_blocks(grads[0]), "sum", group);
-    const at::Tensor padded = blockwise_gradient(in_blocks(input), grad, op, group);
-    return {padded.flatten().narrow_symint(0, 0, count).reshape_symint(input.sym_sizes()), {}, {}};
-  }
-};
-
-struct AllGather : torch::autograd::Function<AllGather> {
-  static constexpr const char* kName = "all_gather";
-  static constexpr bool is_traceable = true;
-
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
-                            std::string_view group) {
-    context->saved_data["group"] = std::string(group);
-    context->saved_data["is_scalar"] = input.dim() == 0;
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return all_gather(input, group);
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const std::string& group = context->saved_data["group"].toStringRef();
-    const at::Tensor grad = reduce_scatter(grads[0], "sum", group);
-    return {context->saved_data["is_scalar"].toBool() ? grad.squeeze(0) : grad, {}};
-  }
-};
-
-struct AllToAll : torch::autograd::Function<AllToAll> {
-  static constexpr const char* kName = "_all_to_all";
-  static constexpr bool is_traceable = true;
-
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
-                            std::string_view group) {
-    context->saved_data["group"] = std::string(group);
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return all_to_all(input, group);
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    return {all_to_all(grads[0], context->saved_data["group"].toStringRef()), {}};
-  }
-};
-
-void register_kernels(torch::Library& library) {
-  library.impl(
-      "reduce_scatter", [](const at::Tensor& input, std::string_view op, std::string_view group) {
-        return Group(group).reduce_scatter(input, parse_reduction("reduce_scatter", "op", op));
-      });
-  library.impl("all_reduce",
-               [](const at::Tensor& input, std::string_view op, std::string_view group) {
-                 return Group(group).all_reduce(input, parse_reduction("all_reduce", "op", op));
-               });
-  library.impl("all_gather", [](const at::Tensor& input, std::string_view group) {
-    return Group(group).all_gather(input);
-  });
-  library.impl("_all_to_all", [](const at::Tensor& input, std::string_view group) {
-    return Group(group).all_to_all(input);
-  });
-  library.impl("_rank_gradients", rank_gradients);
+// An all-reduce is a reduce-scatter of the padded input, then an all-gather.
+at::Tensor all_reduce_gradient(const at::Tensor& input, const at::Tensor& grad,
+                               const std::string& op, const std::string& group) {
+  const int64_t ranks = Group(group).size();
+  const c10::SymInt count = input.sym_numel();
+  const c10::SymInt block = (count + (ranks - 1)) / ranks;
+  const auto in_blocks = [&](const at::Tensor& tensor) {
+    const c10::SymInt padding = block * ranks - count;
+    const at::Tensor row = tensor.flatten();
+    return (padding.maybe_as_int() == 0 ? row : at::constant_pad_nd_symint(row, {0, padding}))
+        .reshape_symint({ranks, block});
+  };
+  const at::Tensor own_grad = reduce_scatter(in_blocks(grad), "sum", group);
+  const at::Tensor padded = blockwise_gradient(in_blocks(input), own_grad, op, group);
+  return padded.flatten().narrow_symint(0, 0, count).reshape_symint(input.sym_sizes());
 }
 
-template <class Function, auto kOp, class... Names>
-at::Tensor differentiable(const at::Tensor& input, Names... names) {
-  if (needs_autograd(input)) {
-    refuse_torch_func(Function::kName);
-    return Function::apply(input, names...);
+// A reduce-scatter, or else an all-reduce.
+struct Reduce : torch::autograd::Function<Reduce> {
+  static constexpr bool is_traceable = true;
+
+  static at::Tensor call(const at::Tensor& input, Name op, Name group, bool scatters) {
+    return scatters ? reduce_scatter(input, op, group) : all_reduce(input, op, group);
   }
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return kOp(input, names...);
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, Name op, Name group,
+                            bool scatters) {
+    const Reduction reduction =
+        parse_reduction(scatters ? "reduce_scatter" : "all_reduce", "op", op);
+    context->saved_data["call"] = std::tuple(std::string(op), std::string(group), scatters);
+    if (!is_linear(reduction)) context->save_for_backward({input});
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return call(input, op, group, scatters);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const auto [op, group, scatters] =
+        context->saved_data["call"].to<std::tuple<std::string, std::string, bool>>();
+    const Reduction reduction = parse_reduction("backward", "op", op);
+    const at::Tensor& grad = grads[0];
+    variable_list input_grads(4);
+    if (!is_linear(reduction)) {
+      const auto gradient = scatters ? blockwise_gradient : all_reduce_gradient;
+      input_grads[0] = gradient(context->get_saved_variables()[0], grad, op, group);
+    } else if (scatters) {
+      const bool is_mean = reduction == Reduction::Mean;
+      input_grads[0] = all_gather(is_mean ? grad.div(Group(group).size()) : grad, group);
+    } else {
+      input_grads[0] = all_reduce(grad, op, group);
+    }
+    return input_grads;
+  }
+};
+
+// An all-gather, or else an all-to-all.
+struct Exchange : torch::autograd::Function<Exchange> {
+  static constexpr bool is_traceable = true;
+
+  static at::Tensor call(const at::Tensor& input, Name group, bool gathers) {
+    return gathers ? all_gather(input, group) : all_to_all(input, group);
+  }
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, Name group,
+                            bool gathers) {
+    context->saved_data["call"] = std::tuple(std::string(group), gathers, input.dim() == 0);
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return call(input, group, gathers);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const auto [group, gathers, is_scalar] =
+        context->saved_data["call"].to<std::tuple<std::string, bool, bool>>();
+    const at::Tensor grad =
+        gathers ? reduce_scatter(grads[0], "sum", group) : all_to_all(grads[0], group);
+    return {is_scalar ? grad.squeeze(0) : grad, {}, {}};
+  }
+};
+
+void register_kernels(torch::Library& library, c10::DispatchKey key) {
+  const auto define = [&](const char* name, auto kernel) {
+    library.impl(name, torch::dispatch(key, kernel));
+  };
+  define("reduce_scatter", [](const at::Tensor& input, Name op, Name group) {
+    return Group(group).reduce_scatter(input, parse_reduction("reduce_scatter", "op", op));
+  });
+  define("all_reduce", [](const at::Tensor& input, Name op, Name group) {
+    return Group(group).all_reduce(input, parse_reduction("all_reduce", "op", op));
+  });
+  define("all_gather",
+         [](const at::Tensor& input, Name group) { return Group(group).all_gather(input); });
+  define("_all_to_all",
+         [](const at::Tensor& input, Name group) { return Group(group).all_to_all(input); });
+  define("_rank_gradients", TORCH_FN(rank_gradients));
 }
 
 }  // namespace
@@ -244,26 +206,24 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
     library.def(torch::schema(schema, c10::AliasAnalysisKind::CONSERVATIVE));
   }
   library.def("_rank_gradients(Tensor stack, Tensor grad, str op) -> Tensor");
-}
-
-TORCH_LIBRARY_IMPL(torch_ext, CPU, library) {
-  register_kernels(library);
-}
-
-TORCH_LIBRARY_IMPL(torch_ext, CUDA, library) {
-  register_kernels(library);
-}
-
-TORCH_LIBRARY_IMPL(torch_ext, Meta, library) {
-  register_kernels(library);
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
+    register_kernels(library, key);
+  }
 }
 
 TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
-  using Name = std::string_view;
-  library.impl("reduce_scatter", differentiable<ReduceScatter, reduce_scatter, Name, Name>);
-  library.impl("all_reduce", differentiable<AllReduce, all_reduce, Name, Name>);
-  library.impl("all_gather", differentiable<AllGather, all_gather, Name>);
-  library.impl("_all_to_all", differentiable<AllToAll, all_to_all, Name>);
+  library.impl("reduce_scatter", [](const at::Tensor& input, Name op, Name group) {
+    return with_autograd<Reduce, Reduce::call>("reduce_scatter", input, op, group, true);
+  });
+  library.impl("all_reduce", [](const at::Tensor& input, Name op, Name group) {
+    return with_autograd<Reduce, Reduce::call>("all_reduce", input, op, group, false);
+  });
+  library.impl("all_gather", [](const at::Tensor& input, Name group) {
+    return with_autograd<Exchange, Exchange::call>("all_gather", input, group, true);
+  });
+  library.impl("_all_to_all", [](const at::Tensor& input, Name group) {
+    return with_autograd<Exchange, Exchange::call>("_all_to_all", input, group, false);
+  });
 }
 
 }  // namespace torch_ext

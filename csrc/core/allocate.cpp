@@ -110,6 +110,7 @@ class BlockCache final : public c10::Allocator {
   }
 
   std::unique_ptr<Block> map(size_t bytes) {
+    is_limited_ = is_address_space_limited();
     const size_t live = live_bytes_ + bytes;
     const size_t peak = std::max(peak_bytes_, live);
     keep_at_most(peak - live + std::max(peak / 4, kLeastRoom));  // room for a step's temporaries
@@ -133,11 +134,12 @@ class BlockCache final : public c10::Allocator {
       block->advise(MADV_FREE);
       lock.lock();
     }
+    if (block->bytes >= kHugePage) is_limited_ = is_address_space_limited();
     live_bytes_ -= block->bytes;
     kept_bytes_ += block->bytes;
     kept_.push_front(std::move(block));
     // PyTorch's allocator would fail for want of what lies unused here.
-    if (kept_bytes_ > kLeastRoom && is_address_space_limited()) keep_at_most(kLeastRoom);
+    if (is_limited_) keep_at_most(kLeastRoom);
   }
 
   static void release(void* data) {
@@ -151,6 +153,7 @@ class BlockCache final : public c10::Allocator {
   size_t kept_bytes_ = 0;
   size_t live_bytes_ = 0;
   size_t peak_bytes_ = 0;
+  bool is_limited_ = false;  // remembered, as asking costs more than reusing a small block
 };
 
 }  // namespace

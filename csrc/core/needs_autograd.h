@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/FuncTorchTLS.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 
@@ -31,6 +32,22 @@ inline void refuse_torch_func(const char* op) {
                 ": torch.func's functorch transforms cannot differentiate this op. Use "
                 "torch.autograd.grad or backward");
   }
+}
+
+// The Autograd kernel of kOp. Function is its autograd function, which takes the same arguments.
+template <class Function, auto kOp, class... Args>
+auto with_autograd(const char* op, const Args&... args) {
+  const auto is_recorded = []<class T>(const T& arg) {
+    if constexpr (std::is_same_v<T, at::Tensor>) return needs_autograd(arg);
+    if constexpr (std::is_same_v<T, std::optional<at::Tensor>>) return arg && needs_autograd(*arg);
+    return false;
+  };
+  if ((is_recorded(args) || ...)) {
+    refuse_torch_func(op);
+    return Function::apply(args...);
+  }
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return kOp(args...);
 }
 
 }  // namespace torch_ext

@@ -32,36 +32,20 @@ TE_HOST_DEVICE bool is_nan(T value) {
 }
 
 // One step of a reduction. A mean is summed here and divided by the caller. In max and min, NaN
-// propagates, and `first` is kept in a tie.
+// propagates, and `first` is kept in a tie. Integers wrap around, as in PyTorch.
 template <Reduction reduction, class T>
 TE_HOST_DEVICE T combine(T first, T second) {
+  // Only unsigned types may overflow, and those narrower than int would be promoted to it.
+  using Unsigned = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  using Ring = std::conditional_t<std::is_integral_v<T>, Unsigned, T>;
   if constexpr (reduction == Reduction::Max) {
     return first >= second || is_nan(first) ? first : second;
   } else if constexpr (reduction == Reduction::Min) {
     return first <= second || is_nan(first) ? first : second;
   } else if constexpr (reduction == Reduction::Prod) {
-    return static_cast<T>(first * second);
+    return static_cast<T>(static_cast<Ring>(first) * static_cast<Ring>(second));
   } else {
-    return static_cast<T>(first + second);
-  }
-}
-
-template <Reduction reduction>
-using ReductionConstant = std::integral_constant<Reduction, reduction>;
-
-// Calls body(ReductionConstant<r>{}), where r is how `reduction` combines: Sum for a mean.
-template <class Body>
-void dispatch_combine(Reduction reduction, const Body& body) {
-  switch (reduction) {
-    case Reduction::Sum:
-    case Reduction::Mean:
-      return body(ReductionConstant<Reduction::Sum>{});
-    case Reduction::Prod:
-      return body(ReductionConstant<Reduction::Prod>{});
-    case Reduction::Max:
-      return body(ReductionConstant<Reduction::Max>{});
-    case Reduction::Min:
-      return body(ReductionConstant<Reduction::Min>{});
+    return static_cast<T>(static_cast<Ring>(first) + static_cast<Ring>(second));
   }
 }
 

@@ -4,13 +4,18 @@
 
 #include <algorithm>
 #include <iterator>
+#include <span>
 
+#include "core/specialise.h"
 #include "cpu/interleave.h"
-#include "cpu/permute.h"
 #include "cpu/transpose.h"
 
 namespace torch_ext::cpu::inline CPU_CAPABILITY {
 namespace {
+
+TE_INLINE inline void prefetch_ahead(const void* data) {
+  __builtin_prefetch(static_cast<const char*>(data) + kPrefetchedBytes);
+}
 
 // Copies dense lines, or with kFill repeats one value along each. It takes the widest vectors that
 // are shorter than a line.
@@ -21,20 +26,19 @@ void copy_lines(const LoopNest& loops, Word* to, const Word* from) {
     if (size <= kCount) return copy_lines<kFill, Word, kCount / 2>(loops, to, from);
   }
   using Words = Vector<Word, kCount>;
-  constexpr int64_t kAhead = kPrefetchedBytes / sizeof(Word);
+  const bool prefetches = !kFill && size * sizeof(Word) < kSelfPrefetchingBytes;
   loops.for_each<1>(to, from, [=](Word* line, const Word* source) TE_INLINE {
-    if (!kFill && size >= kShortestMemcpy / int64_t{sizeof(Word)}) {
-      std::memcpy(line, source, size * sizeof(Word));
-      return;
-    }
     const Words fill = Words{} + load<Word>(source);
     const auto move = [=](int64_t at)
                           TE_INLINE { store(line + at, kFill ? fill : load<Words>(source + at)); };
     move(0);
     if constexpr (sizeof(Words) == kRegisterBytes) {
-      for (int64_t at = kCount; at < size - kCount; at += kCount) {
-        if (!kFill) __builtin_prefetch(source + at + kAhead);
-        __builtin_prefetch(line + at + kAhead);
+      // A store that straddles two cache lines costs double.
+      for (int64_t at = until_aligned(line + 1) + 1; at < size - kCount; at += kCount) {
+        if (prefetches) {
+          prefetch_ahead(source + at);
+          prefetch_ahead(line + at);
+        }
         move(at);
       }
     }
@@ -54,6 +58,7 @@ void stream_lines(const LoopNest& loops, char* to, const char* from) {
     int64_t at = until_aligned(line);
     if (at > 0) store_part(line, load<Bytes>(source), at);
     for (; at + kRegisterBytes <= size; at += kRegisterBytes) {
+      if (size < kSelfPrefetchingBytes) prefetch_ahead(source + at);
       stream(line + at, load<Bytes>(source + at));
     }
     if (at < size) store_part(line + at, load_part<Bytes>(source + at, size - at), size - at);
@@ -61,21 +66,18 @@ void stream_lines(const LoopNest& loops, char* to, const char* from) {
   end_streaming();
 }
 
-// Copies element by element. A short innermost loop trades places with a longer one, since starting
-// a loop costs as much as several elements.
 template <class Word>
 void copy_elements(LoopNest loops, Word* to, const Word* from) {
-  for (int axis = 1; axis < loops.count && loops.axes[0].size < 8; ++axis) {
-    if (loops.axes[axis].size > loops.axes[0].size) std::swap(loops.axes[0], loops.axes[axis]);
-  }
+  loops.prefer_long_line();
   const Axis axis = loops.axes[0];
-  loops.for_each<1>(to, from, [=](Word* __restrict line, const Word* __restrict source) {
-    if (axis.to == 1 && axis.from == 2) {  // which the compiler vectorizes
-      for (int64_t at = 0; at < axis.size; ++at) line[at] = source[2 * at];
-    } else {
-      for (int64_t at = 0; at < axis.size; ++at) line[at * axis.to] = source[at * axis.from];
-    }
-  });
+  const auto run = [&](auto to_stride, auto from_stride) {
+    loops.for_each<1>(to, from, [=](Word* __restrict line, const Word* __restrict source) {
+      for (int64_t at = 0; at < axis.size; ++at) line[at * to_stride] = source[at * from_stride];
+    });
+  };
+  if (axis.to != 1 || axis.from < 2 || axis.from > 4) return run(axis.to, axis.from);
+  // With constant strides the compiler vectorises, as for one coordinate of points or boxes.
+  specialise<2, 3, 4>(axis.from, [&](auto stride) { run(Constant<1>{}, stride); });
 }
 
 // Copies by square tiles, where axis 0 is dense in the destination and axis 1 in the source.
@@ -135,24 +137,19 @@ void copy_words(const LoopNest& loops, void* destination, const void* source) {
   Word* to = static_cast<Word*>(destination);
   const Word* from = static_cast<const Word*>(source);
   const Axis line = loops.axes[0];
-  const auto permutes = [&](int64_t least) { return copy_by_permuting(loops, to, from, least); };
   if (line.to == 1 && line.from <= 1) {
-    if (line.size * sizeof(Word) <= kRegisterBytes / 2 && permutes(2 * line.size)) return;
+    // Repeating each element of an array a few times interleaves it with itself.
+    const bool repeats = line.from == 0 && loops.axes[1].from == 1;
+    if (repeats && transpose_by_interleaving(loops, to, from)) return;
     return line.from == 1 ? copy_lines<false>(loops, to, from) : copy_lines<true>(loops, to, from);
   }
   const Axis* dense = std::ranges::find(loops.axes, 1, &Axis::from);
-  if (line.to != 1 || dense == std::end(loops.axes)) {
-    if (!permutes(3)) copy_elements(loops, to, from);
-    return;
-  }
+  if (line.to != 1 || dense == std::end(loops.axes)) return copy_elements(loops, to, from);
   LoopNest transposed = loops;
   Axis* rows = transposed.axes + (dense - loops.axes);
   std::rotate(transposed.axes + 1, rows, rows + 1);
-  const int64_t area = line.size * dense->size;
-  if (area * sizeof(Word) <= kRegisterBytes && permutes(area)) return;
   if (transpose_by_interleaving(transposed, to, from)) return;
   const int64_t shorter = std::min(line.size, dense->size);
-  if (shorter < 8 && permutes(12)) return;  // faster than small squares that overlap
   if (shorter < std::min(4, kPermutedLanes<Word>)) return copy_elements(loops, to, from);
   transpose(transposed, to, from);
 }
@@ -173,6 +170,18 @@ void copy(const LoopNest& loops, int element_bytes, void* to, const void* from, 
       line.size * element_bytes >= kShortestStreamedLine) {
     return stream_lines(in_parts(loops, element_bytes), static_cast<char*>(to),
                         static_cast<const char*>(from));
+  }
+  // Pairs, such as the corners of boxes, move as one element of twice the size.
+  const auto is_even = [](const Axis& axis) { return (axis.to | axis.from) % 2 == 0; };
+  const uintptr_t addresses = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from);
+  if (line.size == 2 && line.to == 1 && line.from == 1 && element_bytes <= 4 &&
+      addresses % (2 * element_bytes) == 0 &&
+      std::all_of(loops.axes + 1, std::end(loops.axes), is_even)) {
+    LoopNest pairs;
+    for (const Axis& axis : std::span(loops.axes).subspan(1)) {
+      pairs.add({axis.size, axis.to / 2, axis.from / 2});
+    }
+    return copy(pairs, 2 * element_bytes, to, from);
   }
   if (element_bytes <= 8) {
     return dispatch_word(element_bytes,

@@ -14,7 +14,7 @@ struct Axis {
 
 // Nested loops over two arrays of one shape, from the destination's innermost axis out.
 struct LoopNest {
-  static constexpr int kMaxAxes = kMaxDims + 2;  // the channels, and a wide element, may take two
+  static constexpr int kMaxAxes = kMaxDims + 1;  // a wide element takes one
 
   // Adds an outer loop, or lengthens the last one where both arrays allow: long loops are fast.
   void add(Axis axis) {
@@ -24,6 +24,14 @@ struct LoopNest {
       last.size *= axis.size;
     } else {
       axes[count++] = axis;
+    }
+  }
+
+  // A short innermost loop trades places with a longer one, since starting a loop costs as much as
+  // several elements.
+  void prefer_long_line() {
+    for (int axis = 1; axis < count && axes[0].size < 8; ++axis) {
+      if (axes[axis].size > axes[0].size) std::swap(axes[0], axes[axis]);
     }
   }
 

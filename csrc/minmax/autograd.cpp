@@ -76,22 +76,14 @@ struct ExtremumBackward : torch::autograd::Function<ExtremumBackward> {
 };
 
 Tensor forward_with_autograd(const Tensor& x, const Tensor& y, bool maximum, bool split_ties) {
-  if (needs_autograd(x) || needs_autograd(y)) {
-    refuse_torch_func(maximum ? "maximum" : "minimum");
-    return Extremum::apply(x, y, maximum, split_ties);
-  }
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return call_forward(x, y, maximum, split_ties);
+  return with_autograd<Extremum, call_forward>(maximum ? "maximum" : "minimum", x, y, maximum,
+                                               split_ties);
 }
 
 variable_list backward_with_autograd(const Tensor& x, const Tensor& y, const Tensor& grad,
                                      bool maximum, bool split_ties, Wanted wanted) {
-  if (needs_autograd(x) || needs_autograd(y) || needs_autograd(grad)) {
-    refuse_torch_func(maximum ? "maximum_grad" : "minimum_grad");
-    return ExtremumBackward::apply(x, y, grad, maximum, split_ties, wanted);
-  }
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return call_backward(x, y, grad, maximum, split_ties, wanted);
+  return with_autograd<ExtremumBackward, call_backward>(maximum ? "maximum_grad" : "minimum_grad",
+                                                        x, y, grad, maximum, split_ties, wanted);
 }
 
 }  // namespace

@@ -5,41 +5,24 @@
 namespace torch_ext::minmax {
 namespace {
 
-template <class Int>
-bool is(const Int& value, int64_t number) {
-  return TORCH_GUARD_OR_FALSE(c10::sym_eq(value, Int(number)));
-}
+using c10::SymInt;
 
-// Where this overflows, so does the tensor's size, which the allocation refuses.
-int64_t stride_past(int64_t stride, int64_t size) {
-  return static_cast<int64_t>(stride * std::max<uint64_t>(size, 1));
-}
-
-c10::SymInt stride_past(const c10::SymInt& stride, const c10::SymInt& size) {
-  return stride * size.max(1);
-}
-
-c10::SymIntArrayRef symbolic(c10::IntArrayRef sizes) {
-  return c10::fromIntArrayRefKnownNonNegative(sizes);
-}
-
-c10::SymIntArrayRef symbolic(c10::SymIntArrayRef sizes) {
-  return sizes;
+bool is(const SymInt& value, int64_t number) {
+  return TORCH_GUARD_OR_FALSE(value.sym_eq(number));
 }
 
 }  // namespace
 
-template <class Int>
-Broadcast<Int>::Broadcast(const char* op, const at::Tensor& x, const at::Tensor& y) {
-  const c10::ArrayRef<Int> sizes[] = {at::symint::sizes<Int>(x), at::symint::sizes<Int>(y)};
-  const c10::ArrayRef<Int> strides[] = {at::symint::strides<Int>(x), at::symint::strides<Int>(y)};
+Broadcast::Broadcast(const char* op, const at::Tensor& x, const at::Tensor& y) {
+  const c10::SymIntArrayRef sizes[] = {x.sym_sizes(), y.sym_sizes()};
+  const c10::SymIntArrayRef strides[] = {x.sym_strides(), y.sym_strides()};
   const auto dims = static_cast<int64_t>(std::max(sizes[0].size(), sizes[1].size()));
-  std::array<Ints, 2> expanded;
+  std::array<c10::SymDimVector, 2> expanded;
   for (int64_t dim = 0; dim < dims; ++dim) {
-    const Int size[] = {padded(sizes[0], dim, dims, 1), padded(sizes[1], dim, dims, 1)};
+    const SymInt size[] = {padded(sizes[0], dim, dims, 1), padded(sizes[1], dim, dims, 1)};
     const bool one[] = {is(size[0], 1), is(size[1], 1)};
     if (!one[0] && !one[1]) {
-      TORCH_SYM_CHECK(c10::SymBool(c10::sym_eq(size[0], size[1])), op,
+      TORCH_SYM_CHECK(size[0].sym_eq(size[1]), op,
                       ": x and y must have shapes that broadcast, got ", sizes[0], " and ",
                       sizes[1]);
     }
@@ -47,19 +30,18 @@ Broadcast<Int>::Broadcast(const char* op, const at::Tensor& x, const at::Tensor&
     order_.push_back(dims - 1 - dim);
     for (int side = 0; side < 2; ++side) {
       const bool broadcast = one[side] && !one[1 - side];
-      expanded[side].push_back(broadcast ? Int(0) : padded(strides[side], dim, dims, 0));
+      expanded[side].push_back(broadcast ? SymInt(0) : padded(strides[side], dim, dims, 0));
     }
   }
   sort_by_stride(expanded);
 }
 
 // As in PyTorch's own elementwise ops, x decides where it can, and a broadcast dimension cannot.
-template <class Int>
-void Broadcast<Int>::sort_by_stride(const std::array<Ints, 2>& strides) {
+void Broadcast::sort_by_stride(const std::array<c10::SymDimVector, 2>& strides) {
   const auto belongs_outside = [&](int64_t dim, int64_t other) -> std::optional<bool> {
-    for (const Ints& of_input : strides) {
-      const Int& a = of_input[dim];
-      const Int& b = of_input[other];
+    for (const c10::SymDimVector& of_input : strides) {
+      const SymInt& a = of_input[dim];
+      const SymInt& b = of_input[other];
       if (is(a, 0) || is(b, 0)) continue;
       if (TORCH_GUARD_OR_FALSE(c10::sym_lt(a, b))) return false;
       if (TORCH_GUARD_OR_FALSE(c10::sym_gt(a, b))) return true;
@@ -78,21 +60,16 @@ void Broadcast<Int>::sort_by_stride(const std::array<Ints, 2>& strides) {
   }
 }
 
-template <class Int>
-at::Tensor Broadcast<Int>::allocate(c10::ArrayRef<Int> sizes,
-                                    const at::TensorOptions& options) const {
+at::Tensor Broadcast::allocate(c10::SymIntArrayRef sizes, const at::TensorOptions& options) const {
   const auto missing = static_cast<int64_t>(sizes_.size() - sizes.size());
   c10::SymDimVector strides(sizes.size());
-  Int stride = 1;
+  SymInt stride = 1;
   for (const int64_t dim : order_) {
     if (dim < missing) continue;
     strides[dim - missing] = stride;
-    stride = stride_past(stride, sizes[dim - missing]);
+    stride *= sizes[dim - missing].max(1);
   }
-  return allocate_strided(symbolic(sizes), strides, options);
+  return allocate_strided(sizes, strides, options);
 }
-
-template class Broadcast<int64_t>;
-template class Broadcast<c10::SymInt>;
 
 }  // namespace torch_ext::minmax

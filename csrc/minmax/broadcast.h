@@ -12,24 +12,20 @@ Int padded(c10::ArrayRef<Int> values, int64_t dim, size_t dims, int64_t padding)
   return index < 0 ? Int(padding) : values[index];
 }
 
-// Int is c10::SymInt for tracing, and otherwise int64_t, which is several times faster.
-template <class Int>
 class Broadcast {
  public:
   Broadcast(const char* op, const at::Tensor& x, const at::Tensor& y);
 
-  c10::ArrayRef<Int> sizes() const { return sizes_; }
+  c10::SymIntArrayRef sizes() const { return sizes_; }
   c10::IntArrayRef order() const { return order_; }  // innermost first
 
   // A dense tensor of this shape, or of an input's, with its dimensions in that order.
-  at::Tensor allocate(c10::ArrayRef<Int> sizes, const at::TensorOptions& options) const;
+  at::Tensor allocate(c10::SymIntArrayRef sizes, const at::TensorOptions& options) const;
 
  private:
-  using Ints = c10::SmallVector<Int, c10::kDimVectorStaticSize>;
+  void sort_by_stride(const std::array<c10::SymDimVector, 2>& strides);
 
-  void sort_by_stride(const std::array<Ints, 2>& strides);
-
-  Ints sizes_;
+  c10::SymDimVector sizes_;
   c10::DimVector order_;
 };
 

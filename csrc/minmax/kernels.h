@@ -3,8 +3,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "core/dims.h"
-#include "core/dtype.h"
-#include "core/kernel.h"
+#include "core/specialise.h"
 
 namespace torch_ext {
 namespace minmax {
@@ -39,25 +38,13 @@ struct Args {
 // Calls body(T{}, std::bool_constant<backward>{}). Backward's integers are all int64.
 template <class Body>
 void dispatch(const Args& args, const Body& body) {
-  constexpr std::false_type kForward;
-  const auto either_pass = [&](auto value) {
-    args.inputs[kGrad].data == nullptr ? body(value, kForward) : body(value, std::true_type{});
-  };
-  switch (args.dtype) {
-    case ScalarType::Bool:
-    case ScalarType::Byte:
-      return body(uint8_t{}, kForward);
-    case ScalarType::Char:
-      return body(int8_t{}, kForward);
-    case ScalarType::Short:
-      return body(int16_t{}, kForward);
-    case ScalarType::Int:
-      return body(int32_t{}, kForward);
-    case ScalarType::Long:
-      return either_pass(int64_t{});
-    default:
-      return dispatch_floating(args.dtype, either_pass);
-  }
+  dispatch_among<float, double, c10::BFloat16, c10::Half, int64_t>(args.dtype, [&](auto zero) {
+    const bool backward = args.inputs[kGrad].data != nullptr;
+    backward ? body(zero, std::true_type{}) : body(zero, std::false_type{});
+  });
+  dispatch_among<int32_t, int16_t, int8_t, uint8_t>(
+      args.dtype == ScalarType::Bool ? ScalarType::Byte : args.dtype,
+      [&](auto zero) { body(zero, std::false_type{}); });
 }
 
 }  // namespace minmax

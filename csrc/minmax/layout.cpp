@@ -14,14 +14,11 @@ using Inputs = c10::ArrayRef<const Tensor*>;
 using Outputs = std::array<const Tensor*, 2>;  // null where there is none
 
 // Fills in the dimensions and strides, given args.summed. False if there are more than kMaxDims.
-bool describe(const Broadcast<int64_t>& shape, Inputs inputs, Args& args) {
+bool describe(const Broadcast& shape, Inputs inputs, Args& args) {
   const size_t dims = shape.sizes().size();
-  int64_t* const merged[] = {args.inputs[kX].strides, args.inputs[kY].strides,
-                             args.inputs[kGrad].strides};
-  const DimMerger merger{args.dims, args.sizes, merged};
   args.sizes[0] = 1;
   for (const int64_t dim : shape.order()) {
-    const int64_t size = shape.sizes()[dim];
+    const int64_t size = shape.sizes()[dim].expect_int();
     if (size == 1) continue;
     int64_t strides[3] = {};
     uint8_t broadcast = 0;
@@ -33,17 +30,28 @@ bool describe(const Broadcast<int64_t>& shape, Inputs inputs, Args& args) {
         broadcast |= 1 << input;
       }
     }
-    const bool alike = args.dims > 0 && args.broadcast[args.dims - 1] == broadcast;
-    if (!merger.add(size, strides, alike)) return false;
-    args.broadcast[args.dims - 1] = broadcast;
+    // It joins the last dimension if it continues that in every input.
+    const int last = args.dims - 1;
+    const auto continues = [&](int input) {
+      return strides[input] == args.inputs[input].strides[last] * args.sizes[last];
+    };
+    if (last >= 0 && args.broadcast[last] == broadcast && continues(kX) && continues(kY) &&
+        continues(kGrad)) {
+      args.sizes[last] *= size;
+      continue;
+    }
+    if (args.dims == kMaxDims) return false;
+    for (const int input : {kX, kY, kGrad}) args.inputs[input].strides[args.dims] = strides[input];
+    args.broadcast[args.dims] = broadcast;
+    args.sizes[args.dims++] = size;
   }
   args.dims = std::max(args.dims, 1);
   return true;
 }
 
 // False if there are too many dimensions.
-bool try_to_run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs, int summed,
-                bool maximum, bool split_ties) {
+bool try_to_run(const Broadcast& shape, Inputs inputs, Outputs outputs, int summed, bool maximum,
+                bool split_ties) {
   const Tensor& x = *inputs[kX];
   Args args{
       .dtype = x.scalar_type(), .maximum = maximum, .split_ties = split_ties, .summed = summed};
@@ -70,7 +78,7 @@ bool try_to_run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs,
   return true;
 }
 
-void run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs, int summed, bool maximum,
+void run(const Broadcast& shape, Inputs inputs, Outputs outputs, int summed, bool maximum,
          bool split_ties) {
   if (try_to_run(shape, inputs, outputs, summed, maximum, split_ties)) return;
   // Dense copies in the full shape merge into one dimension. ATen then sums the gradients.
@@ -95,14 +103,13 @@ void run(const Broadcast<int64_t>& shape, Inputs inputs, Outputs outputs, int su
 
 }  // namespace
 
-void fill_result(const Broadcast<int64_t>& shape, const Tensor& x, const Tensor& y,
-                 const Tensor& result, bool maximum) {
+void fill_result(const Broadcast& shape, const Tensor& x, const Tensor& y, const Tensor& result,
+                 bool maximum) {
   if (result.numel() > 0) run(shape, {&x, &y}, {&result}, kNone, maximum, /*split_ties=*/false);
 }
 
-void fill_gradients(const Broadcast<int64_t>& shape, const Tensor& x, const Tensor& y,
-                    const Tensor& grad, const std::array<Tensor, 2>& grads, bool maximum,
-                    bool split_ties) {
+void fill_gradients(const Broadcast& shape, const Tensor& x, const Tensor& y, const Tensor& grad,
+                    const std::array<Tensor, 2>& grads, bool maximum, bool split_ties) {
   Outputs outputs{};
   int summed = kNone;
   for (const int side : {kX, kY}) {

@@ -6,11 +6,11 @@
 
 namespace torch_ext::minmax {
 
-void fill_result(const Broadcast<int64_t>& shape, const at::Tensor& x, const at::Tensor& y,
+void fill_result(const Broadcast& shape, const at::Tensor& x, const at::Tensor& y,
                  const at::Tensor& result, bool maximum);
 
 // One of `grads` may be undefined.
-void fill_gradients(const Broadcast<int64_t>& shape, const at::Tensor& x, const at::Tensor& y,
+void fill_gradients(const Broadcast& shape, const at::Tensor& x, const at::Tensor& y,
                     const at::Tensor& grad, const std::array<at::Tensor, 2>& grads, bool maximum,
                     bool split_ties);
 

@@ -5,7 +5,6 @@
 #include <torch/library.h>
 
 #include "core/needs_autograd.h"
-#include "scatter/math.h"
 #include "scatter/op.h"
 
 namespace torch_ext::scattering {
@@ -30,6 +29,12 @@ struct Placement {
 struct Values {
   Tensor input, src, output;
 };
+
+std::optional<std::string_view> name_of(Mode mode) {
+  constexpr std::array<std::optional<std::string_view>, 6> kNames{std::nullopt, "sum", "mean",
+                                                                  "prod",       "max", "min"};
+  return kNames[static_cast<size_t>(mode)];
+}
 
 Tensor call_forward(const Placement& placement, const Tensor& input, const Tensor& src) {
   return scatter(input, placement.dim, placement.index, src, name_of(placement.mode),

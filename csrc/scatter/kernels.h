@@ -4,8 +4,6 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <memory>
-
 #include "core/dtype.h"
 #include "core/kernel.h"
 
@@ -43,8 +41,13 @@ struct SortedIndex {
   const int64_t* positions;
 };
 
-// Gives that many bytes on the kernel's device. Any thread may call it.
-using Allocate = c10::function_ref<std::shared_ptr<void>(int64_t)>;
+// Gives that many bytes on the kernel's device, until the kernel ends. Any thread may call it.
+using Allocate = c10::function_ref<void*(int64_t)>;
+
+template <class T>
+T* allocate_array(Allocate allocate, int64_t size) {
+  return static_cast<T*>(allocate(size * sizeof(T)));
+}
 
 struct Forward {
   Problem problem;
@@ -64,23 +67,6 @@ struct Backward {
   Gradients gradients;
   SortedIndex sorted;
   Allocate allocate;
-};
-
-// Memory for `size` values, which is allocated when it is first used.
-template <class T>
-class Scratch {
- public:
-  Scratch(Allocate allocate, int64_t size) : allocate_(allocate), size_(size) {}
-
-  T* get() {
-    if (!memory_) memory_ = allocate_(size_ * sizeof(T));
-    return static_cast<T*>(memory_.get());
-  }
-
- private:
-  Allocate allocate_;
-  int64_t size_;
-  std::shared_ptr<void> memory_;
 };
 
 }  // namespace scattering

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/reduction.h"
+#include "core/specialise.h"
 #include "scatter/kernels.h"
 
 namespace torch_ext::scattering {
@@ -17,12 +18,6 @@ void dispatch_computed(ScalarType dtype, const Body& body) {
   }
   if constexpr (kWithIntegers) body(int64_t{});
 }
-
-template <class A>
-constexpr ScalarType kDtype = std::is_same_v<A, float>     ? ScalarType::Float
-                              : std::is_same_v<A, double>  ? ScalarType::Double
-                              : std::is_same_v<A, int64_t> ? ScalarType::Long
-                                                           : ScalarType::UInt32;
 
 constexpr bool is_extreme(Mode mode) {
   return mode == Mode::Max || mode == Mode::Min;
@@ -53,10 +48,8 @@ TE_HOST_DEVICE A merge(Mode mode, A first, A second) {
   if (mode == Mode::Replace) return second;
   if (mode == Mode::Max) return combine<Reduction::Max>(first, second);
   if (mode == Mode::Min) return combine<Reduction::Min>(first, second);
-  // Integers wrap around, as in PyTorch.
-  using Ring = std::conditional_t<std::is_integral_v<A>, uint64_t, A>;
-  if (mode == Mode::Prod) return combine<Reduction::Prod, Ring>(first, second);
-  return combine<Reduction::Sum, Ring>(first, second);
+  if (mode == Mode::Prod) return combine<Reduction::Prod>(first, second);
+  return combine<Reduction::Sum>(first, second);
 }
 
 // Integers round down, as in PyTorch.

@@ -4,10 +4,10 @@
 #include <ATen/TensorUtils.h>
 #include <torch/library.h>
 
+#include <mutex>
+
 #include "core/allocate.h"
-#include "core/dispatcher.h"
 #include "core/launch.h"
-#include "scatter/math.h"
 
 namespace torch_ext {
 namespace scattering {
@@ -126,9 +126,11 @@ class Layout {
   // Runs the kernel, and puts the results that span only part of their tensors in place.
   template <class Args>
   void run(Args args) {
-    const auto allocate_bytes = [this](int64_t bytes) {
-      const Tensor memory = allocate({bytes}, at::device(device_).dtype(at::kByte));
-      return std::shared_ptr<void>(memory.mutable_data_ptr(), [memory](void*) {});
+    std::mutex mutex;
+    const auto allocate_bytes = [&](int64_t bytes) {
+      const std::scoped_lock lock(mutex);
+      return kept_.emplace_back(allocate({bytes}, at::device(device_).dtype(at::kByte)))
+          .mutable_data_ptr();
     };
     args.allocate = allocate_bytes;
     launch(device_, args);
@@ -259,29 +261,6 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, int64_t dim, const Tenso
 }
 
 }  // namespace
-
-Mode parse_mode(std::optional<std::string_view> reduce) {
-  if (!reduce) return Mode::Replace;
-  constexpr std::array kModes{Mode::Sum, Mode::Mean, Mode::Prod, Mode::Max, Mode::Min};
-  return kModes[static_cast<size_t>(parse_reduction("scatter", "reduce", *reduce))];
-}
-
-std::optional<std::string_view> name_of(Mode mode) {
-  constexpr std::array<std::optional<std::string_view>, 6> kNames{std::nullopt, "sum", "mean",
-                                                                  "prod",       "max", "min"};
-  return kNames[static_cast<size_t>(mode)];
-}
-
-std::tuple<Tensor, Tensor> scatter_backward(const Tensor& grad, int64_t dim, const Tensor& index,
-                                            c10::SymIntArrayRef src_sizes,
-                                            const std::optional<Tensor>& input,
-                                            const std::optional<Tensor>& src,
-                                            const std::optional<Tensor>& output,
-                                            std::optional<std::string_view> reduce,
-                                            bool include_self, std::array<bool, 2> wanted) {
-  static const auto op = find_op<decltype(backward)>("torch_ext::_scatter_backward");
-  return op.call(grad, dim, index, src_sizes, input, src, output, reduce, include_self, wanted);
-}
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def(

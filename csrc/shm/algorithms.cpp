@@ -36,24 +36,15 @@ size_t addressed_piece(const Channel& channel) {
 }
 
 // Reduces this rank's own piece with those at `position` in the other ranks' boxes.
-class Combiner {
- public:
-  Combiner(const Channel& channel, const Reduce& reduce)
-      : channel_(channel), reduce_(reduce), sources_(channel.size()) {}
-
-  void operator()(const std::byte* own, size_t position, std::byte* output, size_t bytes) {
-    if (channel_.size() == 1) return transfer(output, own, bytes);
-    for (int rank = 0; rank < channel_.size(); ++rank) {
-      sources_[rank] = rank == channel_.rank() ? own : channel_.inbox(rank) + position;
-    }
-    reduce_(sources_, output, bytes);
+void combine(const Channel& channel, const Reduce& reduce, const std::byte* own, size_t position,
+             std::byte* output, size_t bytes) {
+  if (channel.size() == 1) return transfer(output, own, bytes);
+  std::vector<const void*> sources(channel.size());
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    sources[rank] = rank == channel.rank() ? own : channel.inbox(rank) + position;
   }
-
- private:
-  const Channel& channel_;
-  const Reduce& reduce_;
-  std::vector<const void*> sources_;
-};
+  reduce(sources, output, bytes);
+}
 
 template <class Body>
 void for_other_ranks(const Channel& channel, const Body& body) {
@@ -109,14 +100,14 @@ void all_gather(Channel& channel, const std::byte* input, std::span<std::byte* c
 
 void reduce_scatter(Channel& channel, std::span<std::byte* const> inputs, std::byte* output,
                     size_t bytes, const Reduce& reduce) {
-  Combiner combine(channel, reduce);
   const size_t piece = addressed_piece(channel);
   in_pieces(bytes, piece, [&](size_t offset, size_t length) {
     for_other_ranks(channel, [&](int rank) {
       transfer(channel.outbox() + rank * piece, inputs[rank] + offset, length);
     });
     channel.exchange();
-    combine(inputs[channel.rank()] + offset, channel.rank() * piece, output + offset, length);
+    combine(channel, reduce, inputs[channel.rank()] + offset, channel.rank() * piece,
+            output + offset, length);
   });
 }
 
@@ -142,13 +133,12 @@ void all_to_all(Channel& channel, Blocks sent, Blocks received) {
 
 void all_reduce(Channel& channel, const std::byte* input, std::byte* output, size_t bytes,
                 const Reduce& reduce) {
-  Combiner combine(channel, reduce);
   const size_t size = channel.size();
   if (size <= 2 || bytes <= kOneRoundBytes) {
     return in_pieces(bytes, kPieceBytes, [&](size_t offset, size_t length) {
       transfer(channel.outbox(), input + offset, length);
       channel.exchange();
-      combine(input + offset, 0, output + offset, length);
+      combine(channel, reduce, input + offset, 0, output + offset, length);
     });
   }
   // Each rank reduces one share of a stretch, then all collect the shares.
@@ -164,7 +154,8 @@ void all_reduce(Channel& channel, const std::byte* input, std::byte* output, siz
       transfer(channel.outbox() + start(rank), stretch + start(rank), extent(rank));
     });
     channel.exchange();
-    combine(stretch + start(self), start(self), result + start(self), extent(self));
+    combine(channel, reduce, stretch + start(self), start(self), result + start(self),
+            extent(self));
     transfer(channel.outbox(), result + start(self), extent(self));
     channel.exchange();
     for_other_ranks(channel, [&](int rank) {

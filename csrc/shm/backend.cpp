@@ -321,13 +321,10 @@ class Backend final : public c10d::Backend {
 
   template <class CallOptions>
   WorkPtr start(const char* name, Tensors outputs, const CallOptions& options, Step step) {
-    return start(name, std::move(outputs), options.asyncOp, options.timeout, std::move(step));
-  }
-
-  WorkPtr start(const char* name, Tensors outputs, bool is_async, milliseconds timeout, Step step) {
-    if (timeout == c10d::kUnsetTimeout) timeout = timeout_;
+    const milliseconds timeout =
+        options.timeout == c10d::kUnsetTimeout ? timeout_.load() : options.timeout;
     auto work = c10::make_intrusive<Work>(rank_, name, std::move(outputs));
-    if (!is_async) {
+    if (!options.asyncOp) {
       sequencer_->run([&] { step(*channel_, timeout); });
       work->complete(nullptr);
       return work;

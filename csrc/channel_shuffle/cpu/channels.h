@@ -2,9 +2,11 @@
 // transpose in the outputs.
 #pragma once
 
+#include <algorithm>
+#include <array>
+
 #include "channel_shuffle/math.h"
 #include "cpu/copy.h"
-#include "cpu/grid.h"
 #include "cpu/interleave.h"
 
 namespace torch_ext::shuffle::inline CPU_CAPABILITY {
@@ -54,7 +56,7 @@ inline void copy_channels(const CpuArgs& args, const Job& job, Span of_groups, S
           const Span members = members_in & members_out & of_members;
           if (groups.size() <= 0 || members.size() <= 0) return;
           LoopNest loops;
-          for (int dim = 0; dim < args.dims; ++dim) {
+          for (int dim = 0; dim < kDims; ++dim) {
             const int64_t to = output.strides[dim];
             const int64_t from = input.strides[dim];
             if (dim == channel_dim) {
@@ -122,17 +124,13 @@ inline void interleave_channels(const CpuArgs& args, const Job& job) {
     for (int field = 0; field < count; ++field) {
       places[1 + field] = fields.find(field * length + stretch.begin);
     }
-    Extents one_run = kOnes;
-    std::copy_n(args.sizes, 2, one_run.begin());
-    const Grid runs(args.dims, args.sizes, one_run);
-    for (int64_t index = 0; index < runs.size(); ++index) {
-      const Tile run = runs[index];
-      Interleaving interleaving{run.extents[1], stretch.size()};
+    for (int64_t sample = 0; sample < args.sizes[2]; ++sample) {
+      Interleaving interleaving{args.sizes[1], stretch.size()};
       for (int at = 0; at <= count; ++at) {
         const auto [tensor, channel] = places[at];
         if (tensor == nullptr) continue;
         (at == 0 ? interleaving.records : interleaving.fields[at - 1]) = {
-            tensor->data + (run.offset(tensor->strides) + channel) * args.element_bytes,
+            tensor->data + (sample * tensor->strides[2] + channel) * args.element_bytes,
             tensor->strides[1] * args.element_bytes};
       }
       kernel(interleaving);

@@ -1,9 +1,10 @@
 // Cuts the outputs into tiles, which threads share. An input in another memory format than the
 // outputs is staged: each tile of it is first copied into a buffer, in the outputs' format.
-#include <memory>
+#include <vector>
 
 #include "channel_shuffle/cpu/channels.h"
 #include "channel_shuffle/cpu/tuning.h"
+#include "cpu/grid.h"
 #include "cpu/parallel.h"
 
 namespace torch_ext {
@@ -13,7 +14,7 @@ namespace {
 bool needs_staging(const CpuArgs& args, const View& input) {
   if (input.channels == 0) return false;
   if (args.channel_dim == 0) return input.strides[0] != 1;
-  return transposed_dim(args.dims, input.strides) == args.channel_dim;
+  return transposed_dim(kDims, input.strides) == args.channel_dim;
 }
 
 // As parallel_for() measures it. Short or strided lines take about twice as long as others.
@@ -28,7 +29,7 @@ Extents choose_tile(const CpuArgs& args, int64_t bytes) {
   bool whole_channels = args.channel_dim == 0;
   for (const View& input : args.inputs) {
     whole_channels |= needs_staging(args, input);
-    const int across = transposed_dim(args.dims, input.strides);
+    const int across = transposed_dim(kDims, input.strides);
     if (across < 0) continue;
     tile[across] = even_part(args.sizes[across], kTransposedExtent);
     tile[0] = even_part(args.sizes[0], kTransposedLineBytes / args.element_bytes);
@@ -41,7 +42,7 @@ Extents choose_tile(const CpuArgs& args, int64_t bytes) {
     capacity = std::clamp(bytes / (kTilesPerCpuThread * at::get_num_threads()), kSmallestTileBytes,
                           capacity);
   }
-  grow(args.dims, args.sizes, capacity / args.element_bytes, /*granule=*/1, tile);
+  grow(kDims, args.sizes, capacity / args.element_bytes, /*granule=*/1, tile);
   return tile;
 }
 
@@ -49,53 +50,42 @@ Extents choose_tile(const CpuArgs& args, int64_t bytes) {
 // anywhere along the channels.
 CpuArgs restricted(CpuArgs args, Tile tile) {
   tile.origin[args.channel_dim] = 0;
-  std::copy_n(tile.extents.begin(), args.dims, args.sizes);
+  std::copy_n(tile.extents.begin(), kDims, args.sizes);
   for (View* view : {args.inputs, args.inputs + 1, args.outputs, args.outputs + 1}) {
     view->data += tile.offset(view->strides) * args.element_bytes;
   }
   return args;
 }
 
-// One thread's copy of one input's tile.
-class Stage {
- public:
-  Stage(const CpuArgs& args, const View& input, Extents largest) {
-    if (!needs_staging(args, input)) return;
-    largest[args.channel_dim] = input.channels;
-    buffer_.reset(operator new(product(args.dims, largest.data()) * args.element_bytes,
-                               kAlignment));
-  }
-
-  // Points `input` at the copy, if it needs one.
-  void fill(const CpuArgs& args, View& input) const {
-    if (!buffer_) return;
-    const View source = input;
-    Extents extents;
-    std::copy_n(args.sizes, args.dims, extents.begin());
-    extents[args.channel_dim] = input.channels;
-    input.data = static_cast<char*>(buffer_.get());
-    pack_strides(args.dims, extents.data(), 0, input.strides);
-    copy(make_loops(args.dims, extents.data(), input.strides, source.strides), args.element_bytes,
-         input.data, source.data);
-  }
-
- private:
-  static constexpr std::align_val_t kAlignment{kRegisterBytes};
-
-  std::unique_ptr<void, decltype([](void* data) { operator delete(data, kAlignment); })> buffer_;
+struct alignas(kCacheLine) CacheLine {
+  char bytes[kCacheLine];
 };
 
+// Copies an input's tile into `buffer`, and points `input` at the copy.
+void stage(const CpuArgs& args, View& input, std::vector<CacheLine>& buffer) {
+  int64_t sizes[kDims];
+  std::ranges::copy(args.sizes, sizes);
+  sizes[args.channel_dim] = input.channels;
+  const View source = input;
+  const int64_t bytes = pack_strides(kDims, sizes, 0, input.strides) * args.element_bytes;
+  buffer.resize(ceil_div(bytes, kCacheLine));
+  input.data = reinterpret_cast<char*>(buffer.data());
+  copy(make_loops(kDims, sizes, input.strides, source.strides), args.element_bytes, input.data,
+       source.data);
+}
+
 void run(const CpuArgs& whole) {
-  const int64_t bytes = product(whole.dims, whole.sizes) * whole.element_bytes;
+  const int64_t bytes = product(kDims, whole.sizes) * whole.element_bytes;
   const bool streams = bytes >= kStreamedBytes;
-  const Extents extents = choose_tile(whole, bytes);
-  const Grid tiles(whole.dims, whole.sizes, extents);
+  const Grid tiles(kDims, whole.sizes, choose_tile(whole, bytes));
   parallel_for(tiles.size(), work_of(whole, bytes), [&](int64_t begin, int64_t end) {
-    const Stage stages[] = {{whole, whole.inputs[0], extents}, {whole, whole.inputs[1], extents}};
+    std::vector<CacheLine> buffers[2];
     for (int64_t index = begin; index < end; ++index) {
       const Tile tile = tiles[index];
       CpuArgs args = restricted(whole, tile);
-      for (const int part : {0, 1}) stages[part].fill(args, args.inputs[part]);
+      for (const int part : {0, 1}) {
+        if (needs_staging(whole, whole.inputs[part])) stage(args, args.inputs[part], buffers[part]);
+      }
       const int64_t first = args.first_channel + tile.origin[args.channel_dim];
       shuffle_channels(args, {{first, first + tile.extents[args.channel_dim]}, streams});
     }

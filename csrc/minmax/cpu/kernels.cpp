@@ -12,15 +12,12 @@ using LineKernel = void (*)(const Lines&);
 class TileWorker {
  public:
   TileWorker(const Plan& plan, int element_bytes, LineKernel kernel)
-      : plan_(plan), element_bytes_(element_bytes), kernel_(kernel) {
+      : plan_(plan), element_bytes_(element_bytes), kernel_(kernel), step_dim_(plan.line_dims) {
     lines_.streams = plan.bytes >= kStreamedBytes;
-    for (int dim = plan.line_dims; dim < plan.args.dims; ++dim) {
-      if (plan.tile[dim] > 1) outer_dims_[outer_count_++] = dim;
-    }
+    while (step_dim_ + 1 < plan.args.dims && plan.tile[step_dim_] == 1) ++step_dim_;
     for (int index = 0; index < kOperands; ++index) {
-      const Operand& operand = plan.operands[index];
-      lines_.access[index] = operand.access;
-      set_strides(index, operand.strides, operand.access == Access::kAbsent ? 0 : element_bytes);
+      lines_.access[index] = plan.operands[index].access;
+      if (step_dim_ < plan.args.dims) lines_.strides[index] = stride_bytes(index, step_dim_);
     }
   }
 
@@ -28,12 +25,6 @@ class TileWorker {
   TileWorker& operator=(const TileWorker&) = delete;
   ~TileWorker() {
     if (lines_.streams) end_streaming();
-  }
-
-  void set_strides(int index, const Extents& strides, int bytes) {
-    for (int outer = 0; outer < outer_count_; ++outer) {
-      (outer == 0 ? lines_.strides : strides_[outer])[index] = strides[outer_dims_[outer]] * bytes;
-    }
   }
 
   // A gradient that is summed goes to its entry of `sums`.
@@ -49,11 +40,15 @@ class TileWorker {
                                              : static_cast<char*>(sums[side]);
     }
     lines_.length = product(plan_.line_dims, tile.extents.data());
-    lines_.count = outer_count_ == 0 ? 1 : tile.extents[outer_dims_[0]];
-    loop_over_lines(tile, outer_count_ - 1);
+    lines_.count = step_dim_ < tile.dims ? tile.extents[step_dim_] : 1;
+    loop_over_lines(tile, tile.dims - 1, lines_);
   }
 
  private:
+  int64_t stride_bytes(int operand, int dim) const {
+    return plan_.operands[operand].strides[dim] * plan_.operands[operand].bytes;
+  }
+
   // An input's tile, in the tensor or in its buffer.
   char* fetch(int input, const Tile& tile) {
     const Input& tensor = plan_.args.inputs[input];
@@ -70,25 +65,19 @@ class TileWorker {
     return buffers_[input];
   }
 
-  // The loops around the kernel, which itself steps along the first of the outer dimensions.
-  void loop_over_lines(const Tile& tile, int outer) {
-    if (outer <= 0) return kernel_(lines_);
-    const int64_t count = tile.extents[outer_dims_[outer]];
-    const auto advance = [&](int64_t steps) {
-      for (int index = 0; index < kOperands; ++index) {
-        lines_.data[index] += steps * strides_[outer][index];
-      }
-    };
-    for (int64_t step = 0; step < count; ++step, advance(1)) loop_over_lines(tile, outer - 1);
-    advance(-count);
+  // The loops around the kernel, from `dim` inwards.
+  void loop_over_lines(const Tile& tile, int dim, Lines lines) const {
+    if (dim <= step_dim_) return kernel_(lines);
+    for (int64_t step = 0; step < tile.extents[dim]; ++step) {
+      loop_over_lines(tile, dim - 1, lines);
+      for (int index = 0; index < kOperands; ++index) lines.data[index] += stride_bytes(index, dim);
+    }
   }
 
   const Plan& plan_;
   int element_bytes_;
   LineKernel kernel_;
-  int outer_count_ = 0;
-  int outer_dims_[kMaxDims];
-  int64_t strides_[kMaxDims][kOperands];  // in bytes, along the outer dimensions but the first
+  int step_dim_;  // along which the kernel itself steps from line to line
   Lines lines_{};
   BufferedRegion buffered_[kFirstOutput];
   alignas(64) char buffers_[kFirstOutput][kBufferBytes];
@@ -105,36 +94,22 @@ void run_tiles(const Plan& plan, int element_bytes, LineKernel kernel) {
 template <class T>
 void run_blocks(const Plan& plan, LineKernel kernel) {
   const int dims = plan.args.dims;
-  const Extents extents = plan.block();
-  const Grid blocks(dims, plan.args.sizes, extents, plan.order);
-  const SummedGradient<T> gradients[] = {{plan, extents, blocks, kX}, {plan, extents, blocks, kY}};
+  const Grid blocks(dims, plan.args.sizes, plan.block, plan.order);
+  const SummedGradient<T> gradients[] = {{plan, blocks, kX}, {plan, blocks, kY}};
   parallel_for(blocks.size(), plan.work, [&](int64_t begin, int64_t end) {
     TileWorker worker(plan, sizeof(T), kernel);
-    ThreadSums<T> thread_sums[] = {{plan, gradients[kX], kX}, {plan, gradients[kY], kY}};
-    const auto for_each_sum = [&](const auto& body) {
-      for (const int side : {kX, kY}) {
-        if (plan.sums(side)) body(side);
-      }
-    };
-    for_each_sum([&](int side) {
-      const Operand& operand = plan.operands[kFirstOutput + side];
-      operand.access == Access::kBuffered
-          ? worker.set_strides(kFirstOutput + side, operand.strides, sizeof(Accumulator<T>))
-          : worker.set_strides(kFirstOutput + side, gradients[side].total_strides,
-                               sizeof(Total<T>));
-    });
+    ThreadSums<T> sums[] = {{plan, gradients[kX], kX}, {plan, gradients[kY], kY}};
     for (int64_t index = begin; index < end; ++index) {
       const Tile block = blocks[index];
       const Grid tiles(dims, block.extents.data(), plan.tile, plan.order);
-      for_each_sum([&](int side) { thread_sums[side].begin_block(); });
+      for (ThreadSums<T>& of_side : sums) of_side.begin_block();
       for (int64_t at = 0, count = tiles.size(); at < count; ++at) {
         Tile tile = tiles[at];
-        std::array<void*, 2> sums{};
-        for_each_sum([&](int side) { sums[side] = thread_sums[side].target(tile); });
+        const std::array targets{sums[kX].target(tile), sums[kY].target(tile)};
         for (int dim = 0; dim < dims; ++dim) tile.origin[dim] += block.origin[dim];
-        worker.process(tile, sums);
+        worker.process(tile, targets);
       }
-      for_each_sum([&](int side) { thread_sums[side].end_block(block); });
+      for (ThreadSums<T>& of_side : sums) of_side.end_block(block);
     }
   });
   for (const SummedGradient<T>& gradient : gradients) gradient.finish();

@@ -1,6 +1,7 @@
 #include "minmax/cpu/plan.h"
 
 #include <bit>
+#include <span>
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 namespace {
@@ -10,15 +11,10 @@ constexpr unsigned first_dims(int count) {
 }
 
 // Brings the dimensions of a bit set to the front.
-Order put_first(int dims, const Order& order, unsigned chosen) {
-  Order result;
-  int place = 0;
-  for (const unsigned wanted : {1, 0}) {
-    for (int at = 0; at < dims; ++at) {
-      if ((chosen >> order[at] & 1) == wanted) result[place++] = order[at];
-    }
-  }
-  return result;
+Order put_first(int dims, Order order, unsigned chosen) {
+  std::stable_partition(order.begin(), order.begin() + dims,
+                        [&](int dim) { return chosen >> dim & 1; });
+  return order;
 }
 
 }  // namespace
@@ -36,14 +32,11 @@ Plan::Plan(const Args& args, int element_bytes, int widened_bytes) : args(args) 
       operands[kFirstOutput + side].broadcast |= (args.broadcast[dim] >> side & 1U) << dim;
     }
   }
-  if (elements <= std::min(capacity, kTileBytes / element_bytes)) {
-    std::copy_n(args.sizes, args.dims, tile.begin());
-  } else {
-    choose_tile(element_bytes, capacity);
-  }
+  choose_tile(element_bytes, capacity);
   choose_line(element_bytes, widened_bytes / element_bytes);
-  choose_access();
+  choose_access(element_bytes, widened_bytes);
   choose_order();
+  if (args.summed != kNone) choose_block();
   for (const Operand& operand : operands) {
     if (operand.access == Access::kAbsent) continue;
     work += elements * widened_bytes * (operand.access == Access::kBuffered ? 2 : 1);
@@ -115,7 +108,7 @@ void Plan::choose_line(int element_bytes, int widening) {
   }
 }
 
-void Plan::choose_access() {
+void Plan::choose_access(int element_bytes, int widened_bytes) {
   const unsigned line = first_dims(line_dims);
   for (int index = 0; index < kOperands; ++index) {
     Operand& operand = operands[index];
@@ -129,7 +122,9 @@ void Plan::choose_access() {
       operand.access = !wanted ? Access::kAbsent : operand.broadcast == 0 ? Access::kDense : summed;
       operand.strides = result_strides;
     }
+    if (operand.access != Access::kAbsent) operand.bytes = element_bytes;
     if (operand.access != Access::kBuffered) continue;
+    if (index >= kFirstOutput) operand.bytes = widened_bytes;
     operand.skipped = operand.broadcast & ~line;
     pack_strides(args.dims, tile.data(), operand.skipped, operand.strides.data());
   }
@@ -146,16 +141,16 @@ void Plan::choose_order() {
   }
 }
 
-Extents Plan::block() const {
+void Plan::choose_block() {
   const Grid tiles(args.dims, args.sizes, tile);
   // Threads want many blocks. But blocks that add to the same total each write a partial one.
   const int64_t blocks = std::max(std::min<int64_t>(tiles.size() / 4, 4), tiles.size() / 24);
   int64_t tiles_left =
       ceil_div(tiles.size(), std::bit_floor<uint64_t>(std::clamp<int64_t>(blocks, 1, 128)));
-  const Operand* gradients = operands + kFirstOutput;
+  const std::span gradients(operands + kFirstOutput, 2);
   const Order preferred =
       put_first(args.dims, order, gradients[kX].broadcast | gradients[kY].broadcast);
-  Extents extents = tile;
+  block = tile;
   for (int place = 0; place < args.dims && tiles_left > 1; ++place) {
     const int dim = preferred[place];
     int64_t most = tiles_left;
@@ -163,14 +158,18 @@ Extents Plan::block() const {
       const unsigned broadcast = gradients[side].broadcast;
       if (broadcast == 0 || (broadcast >> dim & 1) != 0) continue;
       Extents strides;
-      const int64_t totals = pack_strides(args.dims, extents.data(), broadcast, strides.data());
+      const int64_t totals = pack_strides(args.dims, block.data(), broadcast, strides.data());
       most = std::clamp<int64_t>(kTotalsPerBlock / totals, 1, most);
     }
     const int64_t count = even_part(tiles.counts()[dim], most);
-    extents[dim] = std::min(count * tile[dim], args.sizes[dim]);
+    block[dim] = std::min(count * tile[dim], args.sizes[dim]);
     tiles_left /= count;
   }
-  return extents;
+  for (Operand& gradient : gradients) {
+    if (gradient.access != Access::kConstant) continue;
+    pack_strides(args.dims, block.data(), gradient.broadcast, gradient.strides.data());
+    gradient.bytes = sizeof(double);
+  }
 }
 
 }  // namespace torch_ext::minmax::inline CPU_CAPABILITY

@@ -30,7 +30,8 @@ enum class Access : uint8_t {
 
 struct Operand {
   Access access = Access::kAbsent;
-  Extents strides;         // from line to line: in the tensor or its buffer
+  Extents strides;         // from line to line: in the tensor, its buffer or its totals
+  int bytes = 0;           // of one element there
   unsigned broadcast = 0;  // the set of dimensions along which it is broadcast
   unsigned skipped = 0;    // those of them that its buffer lacks
 };
@@ -39,25 +40,22 @@ struct Plan {
   // `widened_bytes` is an element's size while it is computed on.
   Plan(const Args& args, int element_bytes, int widened_bytes);
 
-  bool sums(int side) const { return operands[kFirstOutput + side].broadcast != 0; }
-
-  // The blocks' extents, for a backward pass that sums.
-  Extents block() const;
-
   const Args& args;
   Operand operands[kOperands];
   Extents result_strides;
   int64_t bytes;     // of the result
   int64_t work = 0;  // as parallel_for() measures it
   Extents tile = kOnes;
+  Extents block;  // only where a gradient is summed
   int line_dims = 1;
   Order order = kMemoryOrder;  // of tiles
 
  private:
   void choose_tile(int element_bytes, int64_t capacity);
   void choose_line(int element_bytes, int widening);
-  void choose_access();
+  void choose_access(int element_bytes, int widened_bytes);
   void choose_order();
+  void choose_block();
   Access access_of(int input, int dims) const;  // for lines of `dims` dimensions
 };
 

@@ -26,6 +26,9 @@ struct Register {
   TE_INLINE static Wide widen(Stored stored) {
     if constexpr (kParts == 1) {
       return {stored};
+    } else if constexpr (std::is_same_v<T, c10::BFloat16>) {  // a float's upper half
+      return {reinterpret_cast<Part>(interleave<0>(Stored{}, stored)),
+              reinterpret_cast<Part>(interleave<1>(Stored{}, stored))};
     } else {
       Wide wide;
       at::vec::convert<float, 2, T, 1>(Vec<T>::loadu(&stored, kCount)).store(&wide, kCount);
@@ -38,7 +41,7 @@ struct Register {
   TE_INLINE static Stored narrow(Wide wide) {
     if constexpr (kParts == 1) {
       return wide.parts[0];
-    } else if constexpr (std::is_same_v<T, c10::BFloat16> && !kRounds) {  // a float's upper half
+    } else if constexpr (std::is_same_v<T, c10::BFloat16> && !kRounds) {
       return deinterleave<1>(reinterpret_cast<Stored>(wide.parts[0]),
                              reinterpret_cast<Stored>(wide.parts[1]));
     } else {

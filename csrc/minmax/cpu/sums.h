@@ -4,8 +4,9 @@
 // 3. Where several blocks add to the same element, their partial totals meet in scratch memory.
 #pragma once
 
+#include "cpu/copy.h"
 #include "cpu/parallel.h"
-#include "minmax/cpu/reduce.h"
+#include "minmax/cpu/lines.h"
 
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 
@@ -39,17 +40,52 @@ void round_totals(void* to, const Total<T>* totals, int64_t count) {
   });
 }
 
+// Adds each dense line of `sums` to one total. It reads up to a register past the last sum.
+template <class Sum>
+void add_lines_across_lanes(const LoopNest& loops, Total<Sum>* totals, const Sum* sums) {
+  using Sums = Vector<Sum>;
+  const int64_t last = (loops.axes[0].size - 1) / kLanes<Sums> * kLanes<Sums>;
+  Sums in_line{};
+  for (int lane = 0; last + lane < loops.axes[0].size; ++lane) in_line[lane] = 1;
+  loops.for_each<1>(totals, sums, [=](Total<Sum>* total, const Sum* line) TE_INLINE {
+    Sums sum = in_line != 0 ? load<Sums>(line + last) : Sums{};
+    for (int64_t at = 0; at < last; at += kLanes<Sums>) sum += load<Sums>(line + at);
+    *total += sum_lanes(sum);
+  });
+}
+
+// `loops` go from `sums` to `totals`, whose stride is zero along the axes to be summed.
+template <class Sum>
+void add_to_totals(LoopNest loops, Total<Sum>* totals, const Sum* sums) {
+  if (loops.axes[0].to == 0 && loops.axes[0].from == 1 && loops.axes[0].size > 3) {
+    return add_lines_across_lanes(loops, totals, sums);
+  }
+  loops.prefer_long_line();
+  const Axis axis = loops.axes[0];
+  loops.for_each<1>(totals, sums, [=](Total<Sum>* line, const Sum* terms) TE_INLINE {
+    if (axis.to == 0) {
+      Total<Sum> total = 0;
+#pragma omp simd reduction(+ : total)
+      for (int64_t at = 0; at < axis.size; ++at) total += terms[at * axis.from];
+      *line += total;
+    } else {
+#pragma omp simd
+      for (int64_t at = 0; at < axis.size; ++at) line[at * axis.to] += terms[at * axis.from];
+    }
+  });
+}
+
 // Stage 3, and the gradient itself. All threads share it.
 template <class T>
 class SummedGradient {
  public:
-  SummedGradient(const Plan& plan, const Extents& block, const Grid& blocks, int side)
+  SummedGradient(const Plan& plan, const Grid& blocks, int side)
       : broadcast_(plan.operands[kFirstOutput + side].broadcast),
-        block_(block),
+        block_(plan.block),
         gradient_(static_cast<T*>(plan.args.outputs[side])) {
     if (broadcast_ == 0) return;
     const int dims = plan.args.dims;
-    totals_per_block = pack_strides(dims, block.data(), broadcast_, total_strides.data());
+    totals_per_block = pack_strides(dims, block_.data(), broadcast_, total_strides.data());
     count_ = pack_strides(dims, plan.args.sizes, broadcast_, strides_.data());
     parts_ = pack_strides(dims, blocks.counts().data(), ~broadcast_, part_strides_.data());
     if (parts_ == 1) return;
@@ -59,6 +95,7 @@ class SummedGradient {
 
   // Overwrites `totals`.
   void put(const Tile& block, Total<T>* totals) const {
+    if (broadcast_ == 0) return;
     const LoopNest loops = make_loops(block.dims, without(block.extents, broadcast_).data(),
                                       strides_.data(), total_strides.data());
     const int64_t offset = block.offset(strides_.data());
@@ -81,11 +118,8 @@ class SummedGradient {
       for (int64_t first = begin * kChunk; first < end * kChunk; first += kChunk) {
         const int64_t count = std::min(kChunk, count_ - first);
         Total<T>* totals = partials_ + first;
-        for (int64_t part = 1; part < parts_; ++part) {
-          const Total<T>* terms = totals + part * count_;
-#pragma omp simd
-          for (int64_t at = 0; at < count; ++at) totals[at] += terms[at];
-        }
+        const LoopNest other_parts{2, {{count, 1, 1}, {parts_ - 1, 0, count_}}};
+        add_to_totals(other_parts, totals, totals + count_);
         round_totals<T>(gradient_ + first, totals, count);
       }
     };
@@ -104,7 +138,7 @@ class SummedGradient {
   Extents strides_, part_strides_;
 };
 
-// Stages 1 and 2, for one thread and one gradient.
+// Stages 1 and 2, for one thread and one gradient. It does nothing for one that is not summed.
 template <class T>
 class ThreadSums {
  public:
@@ -121,7 +155,7 @@ class ThreadSums {
   // Where a tile's lines add their terms. Its origin counts from the block's.
   void* target(const Tile& tile) {
     Total<T>* totals = totals_ + tile.offset(gradient_.total_strides.data());
-    if (operand_.access == Access::kConstant) return totals;
+    if (operand_.access != Access::kBuffered) return totals;
     if (terms_ >= kTermsPerFloatSum || !buffered_.covers(totals, tile)) {
       flush();
       buffered_ = {totals, tile.extents};
@@ -139,10 +173,8 @@ class ThreadSums {
   void flush() {
     if (terms_ == 0) return;
     const Extents extents = without(buffered_.extents, operand_.skipped);
-    LoopNest loops{1, {{extents[0], gradient_.total_strides[0], 1}}};
-    for (int dim = 1; dim < dims_; ++dim) {
-      loops.add({extents[dim], gradient_.total_strides[dim], operand_.strides[dim]});
-    }
+    const LoopNest loops =
+        make_loops(dims_, extents.data(), gradient_.total_strides.data(), operand_.strides.data());
     auto* totals =
         static_cast<Total<T>*>(const_cast<void*>(std::exchange(buffered_.data, nullptr)));
     add_to_totals(loops, totals, sums_);

@@ -1,4 +1,4 @@
-// From run-time modes and dtypes to constants, so that formulas fold and loops vectorise.
+// The modes and dtypes for which loops are compiled.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -7,14 +7,6 @@
 
 namespace torch_ext::scattering {
 namespace {
-
-template <Mode kValue>
-constexpr std::integral_constant<Mode, kValue> kMode;
-
-template <Mode... kModes, class Body>
-TE_HOST_DEVICE void specialise(Mode mode, const Body& body) {
-  ((mode == kModes ? body(kMode<kModes>) : void()), ...);
-}
 
 template <class Body>
 TE_HOST_DEVICE void specialise_merge(Mode mode, const Body& body) {
@@ -39,22 +31,8 @@ ScalarType merged_dtype(Mode mode, ScalarType dtype) {
 // same bits with a sign as without.
 template <class Body>
 TE_HOST_DEVICE void dispatch_merged(ScalarType dtype, const Body& body) {
-  switch (dtype) {
-    case ScalarType::Float:
-      return body(float{});
-    case ScalarType::Double:
-      return body(double{});
-    case ScalarType::Long:
-      return body(int64_t{});
-    case ScalarType::Short:
-      return body(int16_t{});
-    case ScalarType::Char:
-      return body(int8_t{});
-    case ScalarType::Byte:
-      return body(uint8_t{});
-    default:
-      return body(int32_t{});
-  }
+  dispatch_among<float, double, int64_t, int32_t, int16_t, int8_t, uint8_t>(
+      dtype == kDtype<Count> ? ScalarType::Int : dtype, body);
 }
 
 // Calls body(T{}) with an integer as wide as `dtype`, for values that are only moved. The barriers

@@ -33,7 +33,7 @@ void merge_with_hot_slot(Mode mode, Items items, const View& slots, const View& 
   AnyBuffer hot_values, other_values;
   int64_t others = 0;
   dispatch_bits(slots.dtype, [&]<class T>(T) {
-    const T neutral = cpu::load<T>(Identity(mode, slots.dtype).view().data);
+    const T neutral = cpu::load<T>(identities(mode, slots.dtype).data);
     const auto* index = static_cast<const int64_t*>(items.index.data);
     const auto* terms = static_cast<const T*>(values.data);
     const int64_t hot_one = *hot, size = whole.middles, stride = values.middle_stride;

@@ -42,6 +42,10 @@ bool forward_goes_by_rows(const Problem& problem) {
   return beats_sparse_tiles(problem, widens && problem.inners >= 32 ? 2 : 8);
 }
 
+bool only_moves_gradients(Mode mode) {
+  return mode == Mode::Replace || mode == Mode::Sum;
+}
+
 bool backward_goes_by_rows(const Problem& problem, const View& grad) {
   if (problem.mode == Mode::Sum && problem.inners >= 8 && suits_one_tile(problem, 4)) return false;
   if (only_moves_gradients(problem.mode)) {
@@ -65,18 +69,31 @@ void cpu_kernel<kIsa>(const Forward& args) {
     problem.input = problem.output;
   }
   if (problem.mode == Mode::Replace) return replace_rows(problem, args.allocate);
-  dispatch_computed<true>(problem.output.dtype,
-                          [&]<class A>(A) { forward_sorted_rows<A>(problem, args.allocate); });
+  const SortedRows rows(problem, args.allocate);
+  dispatch_computed<true>(problem.output.dtype, [&]<class A>(A) {
+    rows.for_each_segment(/*done=*/problem.input.data == problem.output.data,
+                          [&](const Segment& segment) { forward_segment<A>(problem, segment); });
+  });
 }
 
 template <>
 void cpu_kernel<kIsa>(const Backward& args) {
-  if (!backward_goes_by_rows(args.problem, args.gradients.output)) {
-    return backward_tiles(args.problem, args.gradients, args.allocate);
+  const Problem& problem = args.problem;
+  const Gradients& gradients = args.gradients;
+  const bool by_rows = backward_goes_by_rows(problem, gradients.output);
+  if (!by_rows && only_moves_gradients(problem.mode)) {
+    return Tiling(problem, is_sparse(problem)).for_each(gradients, args.allocate, move_gradients);
   }
-  dispatch_computed<false>(args.gradients.output.dtype, [&]<class A>(A) {
-    gradient_needs_values(args.problem.mode) ? backward_sorted_rows<A>(args)
-                                             : backward_rows<A>(args);
+  dispatch_computed<false>(gradients.output.dtype, [&]<class A>(A) {
+    if (!by_rows) {
+      return Tiling(problem, /*sparse=*/false)
+          .for_each(gradients, args.allocate, share_gradients<A>);
+    }
+    if (!gradient_needs_values(problem.mode)) return backward_rows<A>(args);
+    const SortedRows rows(problem, args.allocate);
+    rows.for_each_segment(/*done=*/gradients.input.data == nullptr, [&](const Segment& segment) {
+      backward_segment<A>(problem, gradients, segment);
+    });
   });
 }
 

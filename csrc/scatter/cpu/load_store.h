@@ -1,8 +1,6 @@
 // Moves chunks between strided tensors of any dtype and the contiguous arrays that loops work on.
 #pragma once
 
-#include <cstring>
-
 #include "cpu/convert.h"
 #include "cpu/copy.h"
 #include "scatter/cpu/chunks.h"
@@ -107,21 +105,17 @@ TE_HOST_DEVICE void write(const View& result, const auto& chunk, const A* values
 }
 
 // A mode's identity, as a view that holds it everywhere. A sum's is zero in any dtype.
-class Identity {
- public:
-  Identity(Mode mode, ScalarType dtype) : dtype_(dtype) {
-    dispatch_merged(dtype, [&]<class T>(T) {
-      const T value = identity<T>(mode);
-      std::memcpy(&bits_, &value, sizeof(value));
+View identities(Mode mode, ScalarType dtype) {
+  static uint64_t zero = 0;
+  View view{&zero, 0, 0, 0, dtype};
+  dispatch_merged(dtype, [&]<class T>(T) {
+    specialise_merge(mode, [&](auto mode) {
+      static T value = identity<T>(mode);
+      view.data = &value;
     });
-  }
-
-  View view() const { return {const_cast<uint64_t*>(&bits_), 0, 0, 0, dtype_}; }
-
- private:
-  uint64_t bits_ = 0;
-  ScalarType dtype_;
-};
+  });
+  return view;
+}
 
 }  // namespace
 }  // namespace torch_ext::scattering

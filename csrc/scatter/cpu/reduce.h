@@ -42,60 +42,41 @@ void reduce_box(const Tile& tile, const Box& box, const Tally& tally, FindTerms 
   });
 }
 
-// The slots of all splits but the first, which works in the tile's own.
-class SplitSlots {
- public:
-  SplitSlots(const Tile& tile, Mode mode, const View& own)
-      : tile_(tile),
-        mode_(mode),
-        own_(own),
-        stride_(own.data ? round_up(all_slots(tile).size() * element_bytes(own), kCacheLine) : 0),
-        memory_(own.data ? tile.allocate((tile.splits - 1) * stride_) : nullptr) {}
-
-  View start(int64_t split) const {
-    if (split == 0 || !memory_) return own_;
-    copy_slots(tile_, Identity(mode_, own_.dtype).view(), of(split));
-    return of(split);
-  }
-
-  void merge(const Box& chunk) const {
-    for (int64_t split = 1; memory_ && split < tile_.splits; ++split) {
-      merge_untyped_run(mode_, own_.dtype, address(own_, chunk), address(of(split), chunk),
-                        chunk.size());
-    }
-  }
-
- private:
-  View of(int64_t split) const {
-    return contiguous(static_cast<char*>(memory_.get()) + (split - 1) * stride_, own_.dtype,
-                      all_slots(tile_));
-  }
-
-  const Tile& tile_;
-  Mode mode_;
-  View own_;
-  int64_t stride_;
-  std::shared_ptr<void> memory_;
-};
-
 // Where the tile is split, the tally must be contiguous.
 void reduce_tile(const Tile& tile, const Tally& tally, FindTerms find_terms) {
   const Box items = all_items(tile);
   if (tile.splits == 1) return reduce_box(tile, items, tally, find_terms);
 
-  const SplitSlots values(tile, tile.mode, tally.values);
-  const SplitSlots counts(tile, Mode::Sum, tally.counts);
+  // The first split works in the tile's own slots, and each other one in a new array like them.
+  const auto slots_like = [&](const View& own, Mode mode) {
+    if (own.data == nullptr) return own;
+    const Box slots = all_slots(tile);
+    const View fresh =
+        contiguous(tile.allocate(slots.size() * element_bytes(own)), own.dtype, slots);
+    copy_slots(tile, identities(mode, own.dtype), fresh);
+    return fresh;
+  };
+  std::array<Tally, kEnoughTasks> tallies{tally};
   cpu::parallel_for(tile.splits, items.size() * kWorkPerItem, [&](int64_t begin, int64_t end) {
     for (int64_t split = begin; split < end; ++split) {
+      if (split > 0) {
+        tallies[split] = {slots_like(tally.values, tile.mode), slots_like(tally.counts, Mode::Sum)};
+      }
       Box own = items;
       own.middle = items.middles * split / tile.splits;
       own.middles = items.middles * (split + 1) / tile.splits - own.middle;
-      reduce_box(tile, own, {values.start(split), counts.start(split)}, find_terms);
+      reduce_box(tile, own, tallies[split], find_terms);
     }
   });
   Chunks(all_slots(tile)).in_parallel([&](const Box& chunk) {
-    values.merge(chunk);
-    counts.merge(chunk);
+    const auto add = [&](Mode mode, const View& own, const View& other) {
+      if (own.data == nullptr) return;
+      merge_untyped_run(mode, own.dtype, address(own, chunk), address(other, chunk), chunk.size());
+    };
+    for (int64_t split = 1; split < tile.splits; ++split) {
+      add(tile.mode, tally.values, tallies[split].values);
+      add(Mode::Sum, tally.counts, tallies[split].counts);
+    }
   });
 }
 

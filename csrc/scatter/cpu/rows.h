@@ -8,8 +8,11 @@
 namespace torch_ext::scattering {
 namespace {
 
-// Finds, for each row of src, the row of output that it goes to, counted through all outers.
-void locate_rows(const Problem& problem, int64_t* targets) {
+// For each row of src, the row of output that it goes to, counted through all outers. The array can
+// be read kRowsAhead past its end.
+const int64_t* locate_rows(const Problem& problem, Allocate allocate) {
+  const int64_t sources = problem.outers * problem.positions;
+  auto* targets = allocate_array<int64_t>(allocate, sources + kRowsAhead);
   const Chunks chunks({0, 0, 0, problem.outers, problem.positions, 1});
   chunks.in_parallel([&](const Box& items) {
     Buffer<int64_t> buffer;
@@ -21,6 +24,8 @@ void locate_rows(const Problem& problem, int64_t* targets) {
       for (int64_t k = 0; k < size; ++k) *target++ = outer * slots + checked_slot(*index++, slots);
     }
   });
+  std::fill_n(targets + sources, kRowsAhead, targets[sources - 1]);
+  return targets;
 }
 
 // Calls body(row, run) for rows [begin, end) of a tensor with `middles` rows to an outer. A run is
@@ -67,42 +72,23 @@ void for_all_rows(const Problem& problem, int64_t middles, const Body& body) {
   cpu::parallel_for(rows, rows * problem.inners * kWorkPerElement, visit);
 }
 
-// Where each row of src goes. Each row of output has a Count: in a replace, one more than the last
-// position that names it, and else the number of its values.
-class RowTargets {
- public:
-  RowTargets(const Problem& problem, Allocate allocate, bool counted)
-      : target_memory_(allocate, problem.outers * problem.positions + kRowsAhead),
-        count_memory_(allocate, problem.outers * problem.slots + kRowsAhead),
-        targets(target_memory_.get()),
-        counts(counted ? count_memory_.get() : nullptr) {
-    const int64_t sources = problem.outers * problem.positions;
-    locate_rows(problem, targets);
-    std::fill_n(targets + sources, kRowsAhead, targets[sources - 1]);
-    if (!counted) return;
-    std::fill_n(counts, problem.outers * problem.slots + kRowsAhead, problem.include_self ? 1 : 0);
-    const bool replace = problem.mode == Mode::Replace;
-    const int64_t* target = targets;
-    for (int64_t outer = 0; outer < problem.outers; ++outer) {
-      for (int64_t position = 0; position < problem.positions; ++position, ++target) {
-        counts[*target] = (replace ? position : counts[*target]) + 1;
-      }
+// For each row of output: in a replace, one more than the last position that names it, and else the
+// number of its values. The array can be read kRowsAhead past its end.
+const Count* count_rows(const Problem& problem, const int64_t* targets, Allocate allocate) {
+  const int64_t size = problem.outers * problem.slots + kRowsAhead;
+  auto* counts = allocate_array<Count>(allocate, size);
+  std::fill_n(counts, size, problem.include_self ? 1 : 0);
+  const bool replace = problem.mode == Mode::Replace;
+  for (int64_t outer = 0; outer < problem.outers; ++outer) {
+    for (int64_t position = 0; position < problem.positions; ++position, ++targets) {
+      counts[*targets] = (replace ? position : counts[*targets]) + 1;
     }
   }
-
- private:
-  Scratch<int64_t> target_memory_;
-  Scratch<Count> count_memory_;
-
- public:
-  // Both can be read kRowsAhead past their ends.
-  int64_t* const targets;
-  Count* const counts;
-};
+  return counts;
+}
 
 void replace_rows(const Problem& problem, Allocate allocate) {
-  const RowTargets rows(problem, allocate, /*counted=*/true);
-  const Count* last_positions = rows.counts;
+  const Count* last_positions = count_rows(problem, locate_rows(problem, allocate), allocate);
   for_all_rows(problem, problem.slots, [=](int64_t row, const RowChunk& run) {
     if (const Count later = last_positions[row + kRowsAhead]) {
       prefetch_run(problem.src, at_middle(run, later - 1));
@@ -133,9 +119,9 @@ template <class A>
 void backward_rows(const Backward& args) {
   const Problem& problem = args.problem;
   const Gradients& gradients = args.gradients;
-  const RowTargets rows(problem, args.allocate, backward_needs_counts(problem, gradients));
-  const Count* counts = rows.counts;
-  const int64_t* all_targets = rows.targets;
+  const int64_t* all_targets = locate_rows(problem, args.allocate);
+  const bool counted = backward_needs_counts(problem, gradients);
+  const Count* counts = counted ? count_rows(problem, all_targets, args.allocate) : nullptr;
   if (gradients.input.data != nullptr) {
     for_all_rows(problem, problem.slots, [=](int64_t row, const RowChunk& run) {
       const Count divisor = problem.include_self ? counts[row] : counts[row] == 0;

@@ -42,13 +42,9 @@ class SortedRows {
       : problem_(problem),
         rows_(problem.outers * problem.slots),
         sources_(problem.outers * problem.positions),
-        start_memory_(allocate, rows_ + 2),
-        position_memory_(allocate, sources_ + kRowsAhead),
-        starts_(start_memory_.get()),
-        positions_(position_memory_.get()) {
-    Scratch<int64_t> target_memory(allocate, sources_);
-    int64_t* targets = target_memory.get();
-    locate_rows(problem, targets);
+        starts_(allocate_array<int64_t>(allocate, rows_ + 2)),
+        positions_(allocate_array<Count>(allocate, sources_ + kRowsAhead)) {
+    const int64_t* targets = locate_rows(problem, allocate);
 
     // A counting sort. Filling moves each row's start, stored one place late, to the next row's.
     int64_t* starts = starts_;
@@ -88,8 +84,6 @@ class SortedRows {
 
   const Problem& problem_;
   int64_t rows_, sources_;
-  Scratch<int64_t> start_memory_;
-  Scratch<Count> position_memory_;
   int64_t* starts_;
   Count* positions_;
 };
@@ -138,13 +132,6 @@ TE_HOST_DEVICE void forward_segment(const Problem& problem, const Segment& segme
   write(problem.output, slots, values);
 }
 
-template <class A>
-void forward_sorted_rows(const Problem& problem, Allocate allocate) {
-  SortedRows(problem, allocate)
-      .for_each_segment(problem.input.data == problem.output.data,
-                        [&](const Segment& segment) { forward_segment<A>(problem, segment); });
-}
-
 // For a product, max or min.
 template <class A>
 void backward_segment(const Problem& problem, const Gradients& gradients, const Segment& segment) {
@@ -176,15 +163,6 @@ void backward_segment(const Problem& problem, const Gradients& gradients, const 
     value_gradients(problem.mode, shares.data(), values, output, counts.data(), run.inners, grad);
     write(gradients.src, run, grad);
   });
-}
-
-template <class A>
-void backward_sorted_rows(const Backward& args) {
-  const bool input_unwanted = args.gradients.input.data == nullptr;
-  SortedRows(args.problem, args.allocate)
-      .for_each_segment(input_unwanted, [&](const Segment& segment) {
-        backward_segment<A>(args.problem, args.gradients, segment);
-      });
 }
 
 }  // namespace

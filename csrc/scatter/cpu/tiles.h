@@ -24,7 +24,7 @@ void reset_named(const Tile& tile, Mode mode, const View& slots) {
   AnyBuffer index, buffer;
   const Chunks chunks(all_items(tile));
   const View values = contiguous(buffer.data(), slots.dtype, chunks[0]);
-  copy_chunk(Identity(mode, slots.dtype).view(), values, chunks[0]);
+  copy_chunk(identities(mode, slots.dtype), values, chunks[0]);
   chunks.in_order([&](const Box& chunk) {
     merge_items(Mode::Replace, Items(tile, chunk, index), slots, values);
   });
@@ -57,9 +57,10 @@ void finish_tile(const Tile& tile, const Tally& tally) {
       }
     };
     if (tile.mode == Mode::Mean) {
-      dispatch_computed<true>(merged.dtype, [&](auto zero) { finish_as(zero, kMode<Mode::Mean>); });
+      dispatch_computed<true>(merged.dtype,
+                              [&](auto zero) { finish_as(zero, Constant<Mode::Mean>{}); });
     } else {
-      dispatch_bits(merged.dtype, [&](auto zero) { finish_as(zero, kMode<Mode::Sum>); });
+      dispatch_bits(merged.dtype, [&](auto zero) { finish_as(zero, Constant<Mode::Sum>{}); });
     }
     if (tally.values.data != tile.output.data) {
       copy_chunk(merged, from_corner(tile.output, chunk), chunk);
@@ -83,7 +84,7 @@ void forward_tile(const Tile& tile) {
   const Tally tally{in_output ? tile.output : tile.values(dtype), counted ? tile.counts() : View{}};
 
   if (drops_all) {
-    copy_slots(tile, Identity(tile.mode, dtype).view(), tally.values);
+    copy_slots(tile, identities(tile.mode, dtype), tally.values);
   } else {
     copy_slots(tile, tile.input, sparse ? tile.output : tally.values);
     if (drops_input) {
@@ -92,7 +93,7 @@ void forward_tile(const Tile& tile) {
       copy_named(tile, tile.output, tally.values);
     }
   }
-  if (counted) copy_slots(tile, Identity(Mode::Sum, kDtype<Count>).view(), tally.counts);
+  if (counted) copy_slots(tile, identities(Mode::Sum, kDtype<Count>), tally.counts);
 
   reduce_tile(tile, tally, [&](const Items& items, AnyBuffer& buffer, Buffer<Count>&) {
     return Tally{read_as(dtype, tile.src, items.box, buffer), ones(items.box)};
@@ -189,19 +190,6 @@ void share_gradients(const Tile& tile) {
     }
     write(tile.gradients.src, chunk, grad);
   });
-}
-
-bool only_moves_gradients(Mode mode) {
-  return mode == Mode::Replace || mode == Mode::Sum;
-}
-
-void backward_tiles(const Problem& problem, const Gradients& gradients, Allocate allocate) {
-  if (!only_moves_gradients(problem.mode)) {
-    return dispatch_computed<false>(gradients.output.dtype, [&]<class A>(A) {
-      Tiling(problem, /*sparse=*/false).for_each(gradients, allocate, share_gradients<A>);
-    });
-  }
-  Tiling(problem, is_sparse(problem)).for_each(gradients, allocate, move_gradients);
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ struct Tile : Problem {
   bool has_one_inner;        // the whole problem, not just this tile
   bool risks_false_sharing;  // if it worked in a result, beside other threads' tiles
   Allocate allocate;
-  std::array<std::shared_ptr<void>, 3>& memory;
+  std::array<void*, 3>& memory;
   int64_t most_slots;  // in any tile
 
   // Contiguous slots, uninitialised. Each array keeps its dtype from tile to tile.
@@ -24,9 +24,9 @@ struct Tile : Problem {
   View outputs(ScalarType dtype) const { return array(memory[1], dtype); }
   View counts() const { return array(memory[2], kDtype<Count>); }
 
-  View array(std::shared_ptr<void>& kept, ScalarType dtype) const {
-    if (!kept) kept = allocate(most_slots * c10::elementSize(dtype));
-    return contiguous(kept.get(), dtype, all_slots(*this));
+  View array(void*& kept, ScalarType dtype) const {
+    if (kept == nullptr) kept = allocate(most_slots * c10::elementSize(dtype));
+    return contiguous(kept, dtype, all_slots(*this));
   }
 };
 
@@ -69,7 +69,7 @@ class Tiling {
     const bool risks_false_sharing =
         threads_ > 1 && tiles.size() > 1 && slots_per_tile() < kFewestSlotsInPlace;
     const auto run_tiles = [&](int64_t begin, int64_t end) {
-      std::array<std::shared_ptr<void>, 3> memory;
+      std::array<void*, 3> memory{};
       for (int64_t number = begin; number < end; ++number) {
         Tile tile{problem_, gradients, splits_,         problem_.inners == 1, risks_false_sharing,
                   allocate, memory,    slots_per_tile()};

@@ -122,13 +122,12 @@ void reduce_in_order(const Job& job, SortedIndex sorted, A* values, Allocate all
   const auto grid = [&](int64_t middles) {
     return grid_size(problem.outers * middles * problem.inners, kThreads, context);
   };
-  Scratch<A> spans(allocate, SortedColumn<A>::level_start(problem, kLevels));
+  A* spans = allocate_array<A>(allocate, SortedColumn<A>::level_start(problem, kLevels));
   for (int level = 1; level < kLevels; ++level) {
     start_kernel(merge_spans<A>, grid(problem.positions >> level * kSpanBits), kThreads, context,
-                 job, sorted, spans.get(), level);
+                 job, sorted, spans, level);
   }
-  start_kernel(merge_runs<A>, grid(problem.slots), kThreads, context, job, sorted, spans.get(),
-               values);
+  start_kernel(merge_runs<A>, grid(problem.slots), kThreads, context, job, sorted, spans, values);
 }
 
 }  // namespace

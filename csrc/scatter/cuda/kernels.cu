@@ -159,15 +159,11 @@ template <class A>
 class GlobalSteps {
  public:
   GlobalSteps(const Job& job, SortedIndex sorted, Allocate allocate, const CudaContext& context)
-      : job_(job),
-        counting_(for_counts(job)),
-        context_(context),
-        values_(allocate, slots(job)),
-        counts_(allocate, slots(counting_)) {
+      : job_(job), context_(context) {
     if (job.has_values) {
       state_.values =
           slot_array(job.problem, reduces_in_output() ? static_cast<A*>(job.problem.output.data)
-                                                      : values_.get());
+                                                      : allocate_array<A>(allocate, slots(job)));
       start<ValueReducer<A>>(job, state_.values);
       if (sorted.slots == nullptr) {
         reduce<ValueReducer<A>>(job, state_.values);
@@ -178,10 +174,12 @@ class GlobalSteps {
     if (job.has_counts) {
       // Only a floating-point backward reads values here, so integers need no kernels of their own.
       using Counting = CountReducer<std::conditional_t<std::is_integral_v<A>, float, A>>;
-      state_.counts = slot_array(counting_.problem, counts_.get());
-      start<Counting>(counting_, state_.counts);
-      reduce<Counting>(counting_, state_.counts);
-      if (counting_.problem.inners < job.problem.inners) state_.counts.inner_stride = 0;
+      const Job counting = for_counts(job);
+      state_.counts =
+          slot_array(counting.problem, allocate_array<Count>(allocate, slots(counting)));
+      start<Counting>(counting, state_.counts);
+      reduce<Counting>(counting, state_.counts);
+      if (counting.problem.inners < job.problem.inners) state_.counts.inner_stride = 0;
     }
   }
 
@@ -237,10 +235,8 @@ class GlobalSteps {
     }
   }
 
-  Job job_, counting_;
+  Job job_;
   CudaContext context_;
-  Scratch<A> values_;
-  Scratch<Count> counts_;
   State<A> state_{};
 };
 

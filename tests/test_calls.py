@@ -1,4 +1,4 @@
-"""The short way from Python into the ops must behave as torch.ops does."""
+"""The package's functions treat subclasses, modes and arguments as PyTorch's ops do."""
 
 import numpy as np
 import pytest
