@@ -59,9 +59,9 @@ def make_backbone(image_size: int) -> nn.Module:
 
 
 def make_head(classes: int, sample_rate: float = 1.0) -> te.DistributedFCSoftmax:
-    return te.DistributedFCSoftmax(
-        FEATURES, classes, sample_rate=sample_rate, cosine_scale=24.0, arc_margin=0.3
-    )
+    """With sampling, the gradient is sparse, so that a step touches only the sampled classes."""
+    sampling = {"sample_rate": sample_rate, "sparse": sample_rate < 1}
+    return te.DistributedFCSoftmax(FEATURES, classes, cosine_scale=24.0, arc_margin=0.3, **sampling)
 
 
 def mean_over_ranks(total: Tensor, count: int) -> float:
@@ -103,7 +103,7 @@ def resume(
 
 def train(model: nn.ModuleDict, images: ImageSet, arguments: argparse.Namespace) -> list[float]:
     device = model.head.weight.device
-    optimizer = torch.optim.AdamW(model.parameters(), arguments.learning_rate, fused=True)
+    optimizer = te.optim.AdamW(model.parameters(), arguments.learning_rate)
     mixed = arguments.precision != "float32"
     scaler = torch.amp.GradScaler(device.type, enabled=arguments.precision == "float16")
     checkpoint = arguments.output / "checkpoint"

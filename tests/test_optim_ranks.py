@@ -10,7 +10,15 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.testing import assert_close
 
 import torch_ext as te
-from tests.jobs import MAX_NORM, assert_follows, assert_same, in_ddp, make_models, train
+from tests.jobs import (
+    MAX_NORM,
+    assert_follows,
+    assert_same,
+    from_rank_zero,
+    in_ddp,
+    make_models,
+    train,
+)
 from tests.ranks import run_ranks
 from tests.test_optim import OPTIMIZERS
 from tests.test_tools_saving import ROUTES
@@ -64,6 +72,53 @@ def resume(rank, size, folder):
 def test_every_route_resumes_on_another_number_of_ranks(tmp_path):
     run_ranks(2, stop, tmp_path)
     run_ranks(3, resume, tmp_path)
+
+
+def make_sampling_job(name, sparse=True):
+    torch.manual_seed(0)
+    head = te.DistributedFCSoftmax(4, 101, sample_rate=0.2, sparse=sparse)
+    return head, OPTIMIZERS[name][0](head.parameters())
+
+
+def train_tied(head, optimizer, steps):
+    for step in steps:
+        torch.manual_seed(100 * step + head.rank)
+        optimizer.zero_grad()
+        for last, target in torch.randint(101, (2, 2, 3)):
+            head(head.embed(last), target).backward()
+        clip(head)
+        optimizer.step()
+
+
+def whole_state(head, optimizer):
+    weights, moments = te.full_state_dict(head, optimizer)
+    return from_rank_zero([weights, moments.get("state")])
+
+
+def check_sparse_jobs(rank, size, folder, saves):
+    for name in KINDS:
+        path, job = folder / name, make_sampling_job(name)
+        if saves:
+            train_tied(*job, range(2))
+            te.save_checkpoint(path, *job, extra=whole_state(*job))
+            train_tied(*job, range(2, 4))
+        resumed = make_sampling_job(name)
+        saved = te.load_checkpoint(path, *resumed)
+        assert_close(whole_state(*resumed), saved, rtol=0, atol=0)
+        train_tied(*resumed, range(2, 4))
+        if saves:
+            assert_close(whole_state(*resumed), whole_state(*job), rtol=0, atol=0)
+
+    # Without momentum or decay, a row of zeros changes nothing, so a dense gradient does the same.
+    jobs = [make_sampling_job("adagrad", sparse) for sparse in (True, False)]
+    for job in jobs:
+        train_tied(*job, range(3))
+    assert_close(*(whole_state(*job) for job in jobs))
+
+
+def test_a_sparse_job_resumes_exactly_and_loads_on_other_ranks(tmp_path):
+    run_ranks(2, check_sparse_jobs, tmp_path, True)
+    run_ranks(3, check_sparse_jobs, tmp_path, False)
 
 
 def step_dtensors(rank, size):
