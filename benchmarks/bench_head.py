@@ -1,4 +1,4 @@
-"""The head: sampling and topk beside plain PyTorch, and how a rank's costs fall with its share."""
+"""The head: topk beside plain PyTorch, and how a rank's costs fall with its share."""
 
 import functools
 import re
@@ -13,12 +13,11 @@ import torch.nn.functional as F
 import torch_ext as te
 from benchmarks import by_hand
 from benchmarks.memory import peak_bytes
-from benchmarks.stock import ARCFACE, draw_classes, sampled_arcface
+from benchmarks.stock import ARCFACE
 from benchmarks.timing import Step, median_seconds, print_header, print_row
 from tests.ranks import run_ranks
 
-# Rows, features, classes, and the sample rate or k.
-SAMPLING_CASES = [(512, 512, 1_000_000, 0.1), (333, 128, 300_007, 0.3)]
+# Rows, features, classes and k.
 TOPK_CASES = [
     (512, 128, 200_000, 5),
     (256, 128, 1_000_000, 1),
@@ -43,37 +42,6 @@ def compare(steps: dict[str, Step], device: str) -> list[object]:
         seconds[fastest] / ours,
         *(peak_bytes(steps[name], device) >> 20 for name in ("ours", fastest)),
     ]
-
-
-def time_sampling(device: str, quick: bool) -> None:
-    print_header(
-        "ArcFace with sample_rate, forward and backward. Memory includes the dense gradient.",
-        ["N, D, C", "rate", *COLUMNS],
-    )
-    for rows, features, classes, rate in SAMPLING_CASES[quick:]:
-        steps = sampling_steps(rows, features, classes, rate, device)
-        print_row([f"{rows}, {features}, {classes:,}", rate, *compare(steps, device)])
-
-
-def sampling_steps(rows, features, classes, rate, device) -> dict[str, Step]:
-    head = te.DistributedFCSoftmax(features, classes, sample_rate=rate, device=device, **ARCFACE)
-    input = torch.randn(rows, features, device=device, requires_grad=True)
-    target = torch.randint(classes, (rows,), device=device)
-
-    def partial_fc(loss_function):
-        loss = loss_function(input, head.weight, target, draw_classes(target, classes, rate))
-        return torch.autograd.grad(loss, (input, head.weight))
-
-    steps = {
-        "ours": lambda: torch.autograd.grad(head(input, target), (input, head.weight)),
-        "eager": functools.partial(partial_fc, sampled_arcface),
-        "compiled": functools.partial(partial_fc, torch.compile(sampled_arcface, dynamic=False)),
-    }
-    if device == "cpu":
-        arcface = functools.partial(by_hand.loss, **ARCFACE)
-        tiled = functools.partial(sampled_arcface, arcface=arcface)
-        steps["by hand"] = functools.partial(partial_fc, tiled)
-    return steps
 
 
 def linear_topk(input, weight, bias, k):
@@ -134,7 +102,7 @@ def time_scaling(device: str, quick: bool) -> None:
         run_ranks(ranks, measure_rank, classes)
 
 
-TABLES = {"sampling": time_sampling, "topk": time_topk, "scaling": time_scaling}
+TABLES = {"topk": time_topk, "scaling": time_scaling}
 
 
 def run(device: str, quick: bool) -> None:

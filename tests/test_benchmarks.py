@@ -12,6 +12,7 @@ from benchmarks import (
     bench_head,
     bench_minmax,
     bench_random,
+    bench_sampled_step,
     bench_scaling,
     bench_scatter,
     bench_training_step,
@@ -80,6 +81,20 @@ def compare_heads(rank, size):
 
 def test_the_stock_head_is_the_same_head():
     run_ranks(bench_training_step.RANKS, compare_heads)
+
+
+def test_partial_fc_takes_the_same_step():
+    head = te.DistributedFCSoftmax(4, 31, sparse=True, **stock.ARCFACE)
+    optimizer = te.optim.SGD(head.parameters(), **bench_sampled_step.SGD_OPTIONS)
+    state = head.weight.detach().clone(), torch.zeros(31, 4)
+    peer = bench_sampled_step.PartialFC(*state, 1.0, stock.loss(**stock.ARCFACE))
+    for _ in range(2):
+        batch = bench_sampled_step.make_batch(6, 4, 31, "cpu")
+        bench_sampled_step.head_step(head, optimizer, *batch)
+        peer.step(*batch)
+    torch.testing.assert_close(
+        state, (head.weight, optimizer.state[head.weight]["momentum_buffer"])
+    )
 
 
 MEMORY_BOUND_CASES = [
