@@ -1,8 +1,9 @@
 """A whole fine-tuning step of a language model with `fuse_lm_head`, beside the stock model's.
 
 The model has the shape of SmolLM2-135M or of Gemma 3 270M, and random weights. A step is forward,
-backward and fused AdamW under bfloat16 autocast. The time is that of the faster of two steps on the
-CPU, and of six on a GPU. Memory is the peak that a step adds to the weights and optimizer state.
+backward and fused AdamW under bfloat16 autocast. After a short step to warm up, the time is that
+of one step on the CPU, and of the fastest of six on a GPU. Memory is the peak that a step adds to
+the weights and the optimizer's state.
 """
 
 import copy
@@ -95,8 +96,9 @@ def measure(shape: str, trained: str, sequences: int, device: str) -> None:
     ours = Job(te.fuse_lm_head(make_model(shape, trained, device)), ids)
     stock = Job(make_model(shape, trained, device), ids)
     mib = [peak_bytes(job.timed_step, device) >> 20 for job in (ours, stock)]
-    for job in (ours, stock) * (1 if device == "cpu" else 5):
-        job.timed_step()
+    if device != "cpu":
+        for job in (ours, stock) * 5:
+            job.timed_step()
     seconds = [min(job.seconds) for job in (ours, stock)]
     gap = max(abs(a / b - 1) for a, b in zip(ours.losses, stock.losses, strict=True))
     print_row([shape, trained, *seconds, seconds[1] / seconds[0], *mib, gap])
