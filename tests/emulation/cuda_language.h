@@ -43,7 +43,7 @@ void start_kernel(void (*kernel)(Params...), dim3 grid, dim3 block, const CudaCo
 namespace emulation {
 
 template <class T>
-WarpValues exchange_bits(unsigned mask, T value) {
+const WarpValues& exchange_bits(unsigned mask, T value) {
   static_assert(std::is_arithmetic_v<T>);
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof(T));
@@ -53,7 +53,7 @@ WarpValues exchange_bits(unsigned mask, T value) {
 // A lane whose source lies outside its group of `width` lanes keeps its own value.
 template <class T>
 T shuffle(unsigned mask, T value, int source, int width) {
-  const WarpValues warp = exchange_bits(mask, value);
+  const WarpValues& warp = exchange_bits(mask, value);
   if (source >= 0 && source / width == lane() / width) {
     std::memcpy(&value, &warp.values[source], sizeof(T));
   }
@@ -122,7 +122,7 @@ inline int __all_sync(unsigned mask, bool vote) {
 template <class T>
 unsigned __match_any_sync(unsigned mask, T value) {
   using namespace torch_ext::emulation;
-  const WarpValues warp = exchange_bits(mask, value);
+  const WarpValues& warp = exchange_bits(mask, value);
   return lanes_holding(warp, warp.values[lane()]);
 }
 

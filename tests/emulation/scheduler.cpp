@@ -4,6 +4,8 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -21,6 +23,7 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace torch_ext::emulation {
 namespace {
 
+constexpr size_t kMostThreads = 1024;  // of a block
 constexpr size_t kStackBytes = size_t{256} << 10;
 
 // A stack, on which CUDA threads run one after another until one of them has to wait.
@@ -37,11 +40,21 @@ struct Coroutine {
 }
 
 struct Thread {
+  dim3 position;
   Coroutine* coroutine;
-  bool returned;
-  unsigned awaited_lanes;  // 0 unless it waits for its warp
+  unsigned awaited_lanes;  // while it waits for its warp
   uint64_t offered;
-  WarpValues received;
+  const WarpValues* received;
+  // The last two exchanges in which this was the lowest lane. Released threads run in order, so all
+  // lanes have read one by the time that this thread starts the next but one.
+  std::array<WarpValues, 2> results;
+  bool last_result;
+};
+
+// Sets of lanes.
+struct Warp {
+  unsigned running;
+  unsigned waiting;
 };
 
 dim3 position(uint64_t index, dim3 extent) {
@@ -62,6 +75,9 @@ class Scheduler {
     blockDim = block;
     kernel_ = &kernel;
     threads_.resize(size_t{block.x} * block.y * block.z);
+    for (size_t index = 0; index < threads_.size(); ++index) {
+      threads_[index].position = position(index, block);
+    }
     const std::vector<size_t> thread_order = shuffled(threads_.size());
     for (const size_t index : shuffled(size_t{grid.x} * grid.y * grid.z)) {
       blockIdx = position(index, grid);
@@ -92,14 +108,15 @@ class Scheduler {
     return counted_votes_;
   }
 
-  WarpValues exchange_in_warp(unsigned mask, uint64_t value) {
+  const WarpValues& exchange_in_warp(unsigned mask, uint64_t value) {
     if ((mask >> lane() & 1) == 0) abort_with("a lane is missing from its own mask");
     Thread& thread = threads_[current_];
     thread.awaited_lanes = mask;
     thread.offered = value;
+    warp().waiting |= 1U << lane();
     release_warp(mask);
     wait();
-    return thread.received;
+    return *thread.received;
   }
 
  private:
@@ -111,7 +128,9 @@ class Scheduler {
   }
 
   void run_block() {
-    for (Thread& thread : threads_) thread.returned = false;
+    for (size_t index = 0; index < threads_.size(); ++index) {
+      warps_[index / kLanes].running |= 1U << index % kLanes;
+    }
     running_ = threads_.size();
     switch_to(next());
     if (running_ != 0) abort_with("deadlock: every thread of a block waits for another");
@@ -132,7 +151,7 @@ class Scheduler {
 
   void become(size_t thread) {
     current_ = thread;
-    threadIdx = position(thread, blockDim);
+    threadIdx = threads_[thread].position;
   }
 
   void wait() {
@@ -173,12 +192,11 @@ class Scheduler {
     } catch (...) {
       error_ = std::current_exception();
     }
-    threads_[current_].returned = true;
+    warp().running &= ~(1U << lane());
     --running_;
     release_block();
-    for (size_t index = warp_begin(); index < warp_end(); ++index) {
-      if (threads_[index].awaited_lanes != 0) release_warp(threads_[index].awaited_lanes);
-    }
+    for_each_lane(warp().waiting,
+                  [&](size_t index) { release_warp(threads_[index].awaited_lanes); });
   }
 
   // Not swapcontext or longjmp: AddressSanitizer intercepts them, and forgets the stack's red
@@ -202,25 +220,32 @@ class Scheduler {
     at_barrier_.clear();
   }
 
-  size_t warp_begin() const { return current_ - lane(); }
-  size_t warp_end() const { return std::min(warp_begin() + kLanes, threads_.size()); }
+  Warp& warp() { return warps_[current_ / kLanes]; }
+  size_t lowest_of(unsigned lanes) const { return current_ - lane() + std::countr_zero(lanes); }
+
+  // Calls body(thread) for these lanes of the current warp.
+  template <class Body>
+  void for_each_lane(unsigned lanes, const Body& body) const {
+    for (; lanes != 0; lanes &= lanes - 1) body(lowest_of(lanes));
+  }
 
   void release_warp(unsigned mask) {
-    WarpValues result{};
+    const unsigned lanes = mask & warp().running;
+    if ((lanes & warp().waiting) != lanes) return;
+    bool agree = true;
+    for_each_lane(lanes, [&](size_t index) { agree &= threads_[index].awaited_lanes == mask; });
+    if (!agree) return;
+    Thread& lowest = threads_[lowest_of(lanes)];
+    lowest.last_result = !lowest.last_result;
+    WarpValues& result = lowest.results[lowest.last_result ? 1 : 0];
     result.values.fill(~uint64_t{0});  // an absent lane's value is undefined: make it a NaN
-    for (size_t index = warp_begin(); index < warp_end(); ++index) {
-      const Thread& thread = threads_[index];
-      if ((mask >> index % kLanes & 1) == 0 || thread.returned) continue;
-      if (thread.awaited_lanes != mask) return;
-      result.lanes |= 1U << index % kLanes;
-      result.values[index % kLanes] = thread.offered;
-    }
-    for (size_t index = warp_begin(); index < warp_end(); ++index) {
-      if ((result.lanes >> index % kLanes & 1) == 0) continue;
-      threads_[index].awaited_lanes = 0;
-      threads_[index].received = result;
+    result.lanes = lanes;
+    warp().waiting &= ~lanes;
+    for_each_lane(lanes, [&](size_t index) {
+      result.values[index % kLanes] = threads_[index].offered;
+      threads_[index].received = &result;
       released_.push_back(index);
-    }
+    });
   }
 
   std::mutex mutex_;
@@ -229,6 +254,7 @@ class Scheduler {
   std::exception_ptr error_;
 
   std::vector<Thread> threads_;
+  std::array<Warp, kMostThreads / kLanes> warps_{};
   std::vector<size_t> unstarted_, at_barrier_;
   std::deque<size_t> released_;
   size_t current_ = 0, running_ = 0;
@@ -251,10 +277,11 @@ void abort_with(const char* message) {
 
 void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel) {
   const uint64_t threads = uint64_t{block.x} * block.y * block.z;
-  if (threads == 0 || threads > 1024 || block.z > 64 || grid.x > INT32_MAX || grid.y > 65535 ||
-      grid.z > 65535) {
+  if (threads == 0 || threads > kMostThreads || block.z > 64 || grid.x > INT32_MAX ||
+      grid.y > 65535 || grid.z > 65535) {
     throw std::runtime_error("CUDA emulation: invalid configuration argument");
   }
+  if (std::getenv("TORCH_EXT_DRY_RUN") != nullptr) return;  // see cards.py
   Scheduler::instance().run_grid(grid, block, kernel);
 }
 
@@ -278,7 +305,7 @@ int count_in_block(bool vote) {
   return Scheduler::instance().count_in_block(vote);
 }
 
-WarpValues exchange_in_warp(unsigned mask, uint64_t value) {
+const WarpValues& exchange_in_warp(unsigned mask, uint64_t value) {
   return Scheduler::instance().exchange_in_warp(mask, value);
 }
 

@@ -38,7 +38,7 @@ int thread_in_block();
 int count_in_block(bool vote);
 
 // Waits for the lanes in `mask`, and gives what each of them passed.
-WarpValues exchange_in_warp(unsigned mask, uint64_t value);
+const WarpValues& exchange_in_warp(unsigned mask, uint64_t value);
 
 // What other barriers are built from. Woken threads run ahead of all others, so that one which was
 // woken too early does its damage.

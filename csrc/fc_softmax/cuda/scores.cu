@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(kStatsThreads) slab_stats(SlabStats args) {
   }
 
   for (int64_t begin = int64_t{threadIdx.x} * Some::kSize; begin < args.slab.count;
-       begin += int64_t{kStatsThreads} * Some::kSize) {
+       begin += int64_t{blockDim.x} * Some::kSize) {
     const Some classes(args, begin);
     Pack<T> dots[kStatsRows];
 #pragma unroll
@@ -226,9 +226,10 @@ __global__ void __launch_bounds__(kStatsThreads) slab_stats(SlabStats args) {
   }
   __syncthreads();
   if (warp >= kStatsRows || first_row + warp >= args.rows) return;
-  const A* part = by_warp[warp][lane % kWarps];
+  const bool has_part = lane < blockDim.x / kWarpSize;
+  const A* part = by_warp[warp][has_part ? lane : 0];
   const RowStats<A> own{part[0], part[1], part[2], part[3], Some::kAll ? part[kFields - 1] : 0};
-  const RowStats<A> merged = merge_across_warp<Some::kAll>(lane < kWarps ? own : RowStats<A>{});
+  const RowStats<A> merged = merge_across_warp<Some::kAll>(has_part ? own : RowStats<A>{});
   if (lane == 0) static_cast<RowStats<A>*>(args.stats)[first_row + warp].merge(merged);
 }
 
@@ -241,7 +242,7 @@ __global__ void __launch_bounds__(kCountThreads) slab_count(SlabCount args) {
   const A threshold = static_cast<const A*>(args.thresholds)[row];
   unsigned long long count = 0;  // the type that atomicAdd takes
   for (int64_t begin = int64_t{threadIdx.x} * Some::kSize; begin < args.slab.count;
-       begin += int64_t{kCountThreads} * Some::kSize) {
+       begin += int64_t{blockDim.x} * Some::kSize) {
     const Some classes(args, begin);
     auto logits = classes.logits(*classes.in(args.scores, row));
     classes.exclude(logits, target, kMasked<A>);
@@ -259,7 +260,7 @@ template <class T, Level kLevel>
 __global__ void __launch_bounds__(kGradThreads) slab_grad(SlabGrad args) {
   using Some = Classes<T, kLevel>;
   using A = typename Some::A;
-  const int64_t begin = (int64_t{blockIdx.x} * kGradThreads + threadIdx.x) * Some::kSize;
+  const int64_t begin = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * Some::kSize;
   if (begin >= args.slab.count) return;
   const Some classes(args, begin);
   for (int64_t first_row = int64_t{blockIdx.y} * kGradRows; first_row < args.rows;
@@ -287,6 +288,13 @@ __global__ void __launch_bounds__(kGradThreads) slab_grad(SlabGrad args) {
   }
 }
 
+// A narrow slab gets no more warps than have classes to take.
+template <class T>
+int threads_for(const Slab& slab, int most) {
+  return static_cast<int>(
+      std::min<int64_t>(round_up(ceil_div(slab.count, Pack<T>::kSize), kWarpSize), most));
+}
+
 // Calls body(T{}, level) with the scores' type, and the lowest Level that serves the arguments.
 template <class Body>
 void dispatch_scores(const SlabLogits& args, const Body& body) {
@@ -310,27 +318,31 @@ template <>
 void cuda_kernel(const fc_softmax::SlabStats& args, const CudaContext& context) {
   using namespace fc_softmax;
   dispatch_scores(args, [&]<class T, class Chosen>(T, Chosen) {
-    start_kernel(slab_stats<T, Chosen::value>, ceil_div(args.rows, kStatsRows), kStatsThreads,
-                 context, args);
+    const int threads = std::max(threads_for<T>(args.slab, kStatsThreads), kStatsRows * kWarpSize);
+    start_kernel(slab_stats<T, Chosen::value>, ceil_div(args.rows, kStatsRows), threads, context,
+                 args);
   });
 }
 
 template <>
 void cuda_kernel(const fc_softmax::SlabCount& args, const CudaContext& context) {
   using namespace fc_softmax;
-  start_kernel(args.scores.dtype == ScalarType::Double ? slab_count<double> : slab_count<float>,
-               args.rows, kCountThreads, context, args);
+  const auto start = [&]<class A>(A) {
+    start_kernel(slab_count<A>, args.rows, threads_for<A>(args.slab, kCountThreads), context, args);
+  };
+  args.scores.dtype == ScalarType::Double ? start(double{}) : start(float{});
 }
 
 template <>
 void cuda_kernel(const fc_softmax::SlabGrad& args, const CudaContext& context) {
   using namespace fc_softmax;
   dispatch_scores(args, [&]<class T, class Chosen>(T, Chosen) {
-    const int64_t across = ceil_div(args.slab.count, kGradThreads * Pack<T>::kSize);
+    const int threads = threads_for<T>(args.slab, kGradThreads);
+    const int64_t across = ceil_div(args.slab.count, int64_t{threads} * Pack<T>::kSize);
     const int64_t down =
         std::min(ceil_div(args.rows, kGradRows),
                  ceil_div(int64_t{context.multiprocessors} * kGradBlocksPerSm, across));
-    start_kernel(slab_grad<T, Chosen::value>, dim3(across, down), kGradThreads, context, args);
+    start_kernel(slab_grad<T, Chosen::value>, dim3(across, down), threads, context, args);
   });
 }
 
