@@ -26,6 +26,16 @@ bool needs_float32_factors(ScalarType dtype, c10::Device device) {
   return dtype == ScalarType::BFloat16 && cuda_context(device).compute_capability < 80;
 }
 
+bool can_allocate(int64_t bytes, c10::Device device) {
+  try {
+    // PyTorch's allocator keeps the block, and hands it to the allocation that follows.
+    if (bytes > kLeastProbeBytes) allocate({bytes}, at::device(device).dtype(at::kByte));
+    return true;
+  } catch (const c10::OutOfMemoryError&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate) {
@@ -40,17 +50,10 @@ void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool ac
 }
 
 int64_t affordable_bytes(int64_t bytes, const at::Tensor& weight) {
-  if (at::isTensorSubclassLike(weight)) return bytes;
-  for (; bytes > kLeastProbeBytes; bytes /= 2) {
-    try {
-      // PyTorch's allocator keeps the block, and hands it to the allocation that follows.
-      allocate({bytes}, weight.options().dtype(at::kByte));
-      break;
-    } catch (const c10::OutOfMemoryError&) {
-      continue;
-    }
-  }
-  return bytes;
+  if (at::isTensorSubclassLike(weight) || can_allocate(bytes, weight.device())) return bytes;
+  bytes /= 2;
+  while (!can_allocate(bytes, weight.device())) bytes /= 2;
+  return bytes / 2;  // memory is short, and the gradients have yet to find room
 }
 
 bool correction_is_bias(const Options& options) {

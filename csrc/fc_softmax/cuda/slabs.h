@@ -10,7 +10,8 @@ namespace torch_ext::fc_softmax {
 // out = a b, or out += a b. `out` may be float32 where the factors are narrower.
 void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate = false);
 
-// `bytes`, halved until the weight's device can allocate that many. A traced call gets them all.
+// `bytes` if the weight's device can allocate that many, or else at most half of what it can. A
+// traced call gets them all.
 int64_t affordable_bytes(int64_t bytes, const at::Tensor& weight);
 
 // Whether the logarithm of the sampling correction may simply be added to the logits, as a bias.
