@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import torch_ext as te
+from tests import test_log_probs
 from tests.conftest import EMULATED
+from tests.cuda_helpers import shapes_of_products
 from tests.emulation.cards import choose_card
 from tests.fc_softmax_helpers import (
     CUDA_DEVICE,
@@ -42,15 +44,6 @@ def refused_dtype(request, monkeypatch):
     return request.param
 
 
-def shapes_of_products(step):
-    """(rows, depth, columns) for each product that step() makes."""
-    with torch.autograd.profiler.profile(record_shapes=True) as profile:
-        step()
-    products = [event for event in profile.function_events if event.name == "aten::addmm"]
-    outermost = [event for event in products if event.cpu_parent not in products]
-    return [(*event.input_shapes[1], event.input_shapes[2][1]) for event in outermost]
-
-
 def test_float32_results_are_refused(refused_dtype):
     factor = torch.ones(8, 8, dtype=refused_dtype, device=CUDA_DEVICE)
     out = torch.zeros(8, 8, device=CUDA_DEVICE)
@@ -75,9 +68,9 @@ def test_topk_works_all_the_same(refused_dtype):
 
 def test_float32_copies_keep_to_the_workspace(refused_dtype):
     rows, features = 16, 8
-    problem = make_problem(rows, features, 8192, {"softcap": 5.0}, refused_dtype, CUDA_DEVICE)
+    problem = make_problem(rows, features, 8192, OPTIONS["softcap"], refused_dtype, CUDA_DEVICE)
     problem["workspace_mib"] = 0.25
-    shapes = shapes_of_products(lambda: evaluate(te.fc_softmax_loss, problem, ["input"]))
+    shapes = shapes_of_products(lambda: evaluate(te.fc_softmax_loss, problem, ["input", "bias"]))
     widest = max(map(max, shapes))
     tile_and_copies = widest * (rows * (2 + 4) + features * 4)
     assert 32 << 10 < tile_and_copies <= 64 << 10  # a quarter of the workspace is scratch
@@ -108,6 +101,15 @@ def test_logits_are_kept_before_the_copy_of_a_wide_weight(rows, workspace_mib):
     shapes = shapes_of_products(lambda: actual.update(evaluate(loss, problem)))
     assert sum(a * b * c for a, b, c in shapes) == 3 * rows * features * classes
     assert_near(actual, evaluate_exactly(problem), TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["warm", "capped"])
+def test_long_lists_across_kept_and_recomputed_slabs(name, dtype):
+    options = test_log_probs.LAYERS[name] | {"workspace_mib": 0.03}
+    test_log_probs.check(
+        test_log_probs.make_problem(3, 136, 9001, 2000, options, dtype, CUDA_DEVICE)
+    )
 
 
 def test_what_is_kept_puts_no_bound_on_an_exported_batch():

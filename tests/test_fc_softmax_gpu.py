@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torch_ext as te
+from tests import test_log_probs
 from tests.conftest import needs_gpu
 from tests.fc_softmax_helpers import (
     ARCFACE,
@@ -18,20 +19,45 @@ from tests.fc_softmax_helpers import (
 pytestmark = needs_gpu
 
 
-@pytest.mark.parametrize("features", [64, 256, 640])
-def test_side_stream_and_graph_replay(features):
-    problem = make_problem(70, features, 3000, ARCFACE, torch.bfloat16, "cuda")
+def capture(step):
+    """A graph of step(), which therefore must not wait for the device, and its results."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        evaluate(te.fc_softmax_loss, problem)
+        step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
-        captured = evaluate(te.fc_softmax_loss, problem)
+        return graph, step()
+
+
+@pytest.mark.parametrize("features", [64, 256, 640])
+def test_side_stream_and_graph_replay(features):
+    problem = make_problem(70, features, 3000, ARCFACE, torch.bfloat16, "cuda")
+    graph, captured = capture(lambda: evaluate(te.fc_softmax_loss, problem))
     for name, value in make_problem(70, features, 3000, (), torch.bfloat16, "cuda").items():
         problem[name].copy_(value)
     graph.replay()
     assert_near(captured, evaluate_exactly(problem), TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.parametrize("wanted", [["input"], ["input", "weight", "cosine_scale", "arc_margin"]])
+def test_graph_replay_of_blocks_with_new_margins(wanted):
+    problem = make_problem(2000, 256, 3000, {"workspace_mib": 10}, torch.bfloat16, "cuda")
+    problem["cosine_scale"] = torch.tensor(8.0, device="cuda")
+    problem["arc_margin"] = torch.zeros(2000, device="cuda")
+    graph, captured = capture(lambda: evaluate(te.fc_softmax_loss, problem, wanted))
+    problem["cosine_scale"].fill_(16)
+    problem["arc_margin"].uniform_(-0.2, 0.5)
+    graph.replay()
+    assert_near(captured, evaluate_exactly(problem, wanted=wanted), TOLERANCE[torch.bfloat16])
+
+
+def test_graph_replay_of_log_probs_with_new_ids():
+    problem = test_log_probs.make_problem(70, 64, 3000, 2000, device="cuda")
+    graph, captured = capture(lambda: test_log_probs.evaluate(te.fc_log_probs, problem))
+    problem["ids"].random_(3000)
+    graph.replay()
+    assert_near(captured, test_log_probs.evaluate_exactly(problem), TOLERANCE[torch.float32])
 
 
 @pytest.mark.parametrize(

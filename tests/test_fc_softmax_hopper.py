@@ -5,6 +5,7 @@ import torch
 
 import torch_ext as te
 from tests.conftest import EMULATED
+from tests.cuda_helpers import has_hopper_kernels, shapes_of_products
 from tests.emulation.cards import choose_card
 from tests.fc_softmax_helpers import (
     CUDA_DEVICE,
@@ -17,6 +18,9 @@ from tests.fc_softmax_helpers import (
     needs_cuda_kernels,
     relative_error,
 )
+from tests.head_helpers import leaf
+from tests.test_fc_softmax_blocks import expect
+from tests.test_sampling import Chances, loss_over
 
 pytestmark = needs_cuda_kernels
 
@@ -55,10 +59,75 @@ def test_more_tiles_than_multiprocessors(many, features):
 @pytest.mark.parametrize("shift", [-200.0, 200.0])
 @pytest.mark.parametrize("features", [128, 512])
 def test_some_rows_far_from_zero(features, shift):
-    if not EMULATED and torch.cuda.get_device_capability() != (9, 0):
+    if not has_hopper_kernels():
         pytest.skip("elsewhere such logits are rounded to bfloat16, as in eager PyTorch")
     rows, classes = (260, 400) if EMULATED else (500, 3000)
     problem = make_problem(rows, features, classes, OPTIONS["bias"], torch.bfloat16, CUDA_DEVICE)
     problem["weight"][:, 0] = 1
     problem["input"][130:140, 0] = shift
     assert_near(evaluate(te.fc_softmax_loss, problem), evaluate_exactly(problem), 1e-2)
+
+
+def makes_logits_itself(step, features):
+    """Whether step() asks cuBLAS for no sum over the features."""
+    return all(depth != features for _, depth, _ in shapes_of_products(step))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("features", [64, 136])
+@pytest.mark.parametrize(
+    ("options", "is_served"),
+    [
+        ({"bias": True, "temperature": 0.5}, True),
+        ({"bias": True, "temperature": 16.0}, True),
+        ({"bias": True, "temperature": 5000.0}, False),
+        ({"cosine_scale": torch.tensor(20.0), "arc_margin": torch.linspace(-0.2, 0.5, 37)}, True),
+        ({"cosine_scale": torch.tensor(0.01)}, True),
+    ],
+    ids=["cold", "warm", "hot", "margins", "tiny_scale"],
+)
+def test_scales(options, is_served, features, dtype):
+    problem = make_problem(37, features, 300, options, dtype, CUDA_DEVICE)
+    problem = {name: x.to(CUDA_DEVICE) if torch.is_tensor(x) else x for name, x in problem.items()}
+    wanted = [name for name in problem if torch.is_tensor(problem[name]) and name != "target"]
+    actual, expected = {}, evaluate_exactly(problem, wanted=wanted, scale=100.0)
+
+    def step():
+        actual.update(evaluate(te.fc_softmax_loss, problem, wanted, scale=100.0))
+
+    assert makes_logits_itself(step, features) == (is_served and has_hopper_kernels())
+    others = ~torch.isin(torch.arange(300, device=CUDA_DEVICE), problem["target"])
+    for each in actual, expected:
+        each["others"] = each["weight"][others]
+    assert_near(actual, expected, TOLERANCE[dtype])
+
+
+# The last case takes its rows in blocks, for which the fused backward has no way to accumulate.
+@pytest.mark.parametrize("options", [{"temperature": 0.5}, {"cosine_scale": 16.0}], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "features", "workspace_mib", "needs_correct"),
+    [(40, 64, None, False), (40, 136, None, False), (40, 64, None, True), (1056, 64, 0.48, False)],
+)
+def test_the_correction_as_a_bias(rows, features, workspace_mib, needs_correct, options):
+    keywords = {"sample_rate": 0.25, "sampling_correction": True, "workspace_mib": workspace_mib}
+    with torch.device(CUDA_DEVICE):
+        head = te.DistributedFCSoftmax(features, 1024, **options, **keywords).bfloat16()
+        input, target = leaf(torch.randn(rows, features).bfloat16()), torch.randint(100, (rows,))
+
+        def step():
+            (
+                head.loss_and_correct(input, target)[0] if needs_correct else head(input, target)
+            ).backward()
+
+        with expect("keep" if workspace_mib is None else "blocks"):
+            is_served = makes_logits_itself(step, features)
+        assert is_served == (has_hopper_kernels() and not needs_correct)
+        leaves = {"input": input, **dict(head.named_parameters())}
+        wide = {name: leaf(value.double()) for name, value in leaves.items()}
+        sample = head.weight.grad.any(1).nonzero()[:, 0]
+        log_q = Chances(head).log_after_step(target, sample).double()
+        loss_over(sample, **{"bias": None} | wide, target=target, log_q=log_q, **options).backward()
+    actual, expected = ({name: x.grad for name, x in each.items()} for each in (leaves, wide))
+    for each in actual, expected:
+        each["others"] = each["weight"][100:]
+    assert_near(actual, expected, TOLERANCE[torch.bfloat16])

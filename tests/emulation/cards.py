@@ -9,8 +9,15 @@ import pytest
 import torch
 
 VARIABLE = "TORCH_EXT_EMULATED"
+# While this is set, kernels and products do nothing. So a call of any size makes its allocations
+# and launches at once, and touches none of that memory.
+DRY_RUN = "TORCH_EXT_DRY_RUN"
 CARDS = {"T4": 75, "A100": 80, "H100": 90}
-TESTED_ON_HOPPER = ("tests.test_fc_softmax", "tests.test_head")  # and modules that begin so
+# The beginnings of modules' names.
+TESTED_ON_HOPPER = tuple(
+    f"tests.test_{name}"
+    for name in ("fc_softmax", "head", "log_probs", "margins", "sampling", "exclude")
+)
 
 
 def compute_capability():
