@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import torch_ext as te
 from tests.fc_softmax_helpers import OPTIONS
+from tests.head_helpers import leaf
 from tests.jobs import (
     CLASSES,
     FEATURES,
@@ -39,6 +40,10 @@ from tests.test_tools_saving import load_by_dcp, save_by_dcp
 WHOLE = Replicate()
 
 
+def to_whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def check_loss(mesh, rows, classes, reduction, options, loss=te.fc_softmax_loss, count=CLASSES):
     """`rows` and `classes` are the input's and the weight's placements, or None for plain ones."""
     options = dict(options)
@@ -53,8 +58,8 @@ def check_loss(mesh, rows, classes, reduction, options, loss=te.fc_softmax_loss,
         return whole.clone() if placements is None else distribute_tensor(whole, mesh, placements)
 
     placed = [place(each, classes if number else rows) for number, each in enumerate(leaves)]
-    for leaf in *leaves, *placed:
-        leaf.requires_grad_()
+    for each in *leaves, *placed:
+        each.requires_grad_()
     like_rows = reduction != "sum" and rows is not None and Shard(2) not in rows
     own_target = place(target, rows if like_rows else None)
     actual = loss(*placed[:2], own_target, *placed[2:], reduction=reduction, **options)
@@ -70,13 +75,44 @@ def check_loss(mesh, rows, classes, reduction, options, loss=te.fc_softmax_loss,
     assert_close(actual, expected)
     for value in actual, expected:
         (value * (factors if reduction == "none" else 3)).sum().backward()
-    for ours, leaf in zip(placed, leaves, strict=True):
+    for ours, alone in zip(placed, leaves, strict=True):
         if isinstance(ours, DTensor):
-            assert_close(ours.grad.full_tensor(), leaf.grad)
+            assert_close(ours.grad.full_tensor(), alone.grad)
         else:
-            assert_close(ours.grad, leaf.grad)
+            assert_close(ours.grad, alone.grad)
     if classes is not None and Shard(0) in classes:
         assert placed[1].grad.placements[-1] == classes[-1] or classes[-1] == WHOLE
+
+
+def check_margins_and_log_probs(mesh, rows, classes, places_options):
+    """The scale and margins are plain and whole unless `places_options` is set."""
+    wholes = {
+        "input": (torch.randn(3, 5, FEATURES), rows),
+        "weight": (torch.randn(CLASSES, FEATURES), classes),
+        "cosine_scale": (torch.tensor([6.0]), [WHOLE] * mesh.ndim if places_options else None),
+        "arc_margin": (torch.rand(3, 5) - 0.3, rows if places_options else None),
+        "cos_margin": (torch.tensor(0.1), None),
+    }
+    alone = {name: leaf(whole) for name, (whole, _) in wholes.items()}
+    placed = {
+        name: leaf(whole if placements is None else distribute_tensor(whole, mesh, placements))
+        for name, (whole, placements) in wholes.items()
+    }
+    ids = torch.randint(CLASSES, (3, 5, 2))
+    ids[0, :4] = -100
+    outputs = []
+    for library, leaves in (te, placed), (reference, alone):
+        loss = library.fc_softmax_loss(target=ids[..., 0], temperature=1.5, **leaves)
+        layer = leaves["input"], leaves["weight"], ids
+        results = library.fc_log_probs(*layer, softcap=3.0, temperature=0.7, entropy=True)
+        if library is te:
+            assert {isinstance(each, DTensor) for each in results} == {rows is not None}
+            assert te.fc_log_probs(*layer).entropy is None
+        outputs.append([to_whole(each) for each in (loss, *results)])
+        sum(each.sin().sum() for each in outputs[-1]).backward()
+    assert_close(*outputs)
+    for name, ours in placed.items():
+        assert_close(to_whole(ours.grad), alone[name].grad)
 
 
 def follow_placements(rank, size):
@@ -99,6 +135,16 @@ def follow_placements(rank, size):
         ]:
             check_loss(square, rows, classes, reduction, next(options))
     check_loss(line, [Shard(2)], [Shard(1)], "mean", {})
+    for places_options, (mesh, rows, classes) in itertools.product(
+        [False, True],
+        [
+            (line, None, [Shard(0)]),
+            (line, [Shard(0)], None),
+            (line, [Shard(1)], [Shard(0)]),
+            (square, [Shard(0), Shard(1)], [WHOLE, Shard(0)]),
+        ],
+    ):
+        check_margins_and_log_probs(mesh, rows, classes, places_options)
 
 
 def test_the_loss_follows_placements():
@@ -143,16 +189,46 @@ def query_a_mesh(rank, size):
     input, ids = torch.randn(7, FEATURES), torch.randint(CLASSES, (7,))
     logits = linear(input)
     expected = [logits, *logits.log_softmax(1).topk(2), linear.weight[ids], logits.argmax(1) == ids]
+    expected += reference.fc_log_probs(input, linear.weight, ids, linear.bias, entropy=True)
+    expected += [reference.target_rank(logits, ids), logits.scatter(1, ids[:, None], -99).argmax(1)]
 
     def query(input, ids):
-        correct = head.loss_and_correct(input, ids)[1]
-        return [head.logits(input), *head.topk(input, 2), head.embed(ids), correct]
+        results = [head.logits(input), *head.topk(input, 2), head.embed(ids)]
+        results += [head.loss_and_correct(input, ids)[1], *head.log_probs(input, ids, entropy=True)]
+        return [*results, head.target_rank(input, ids), head.topk(input, 1, ids[:, None])[1][:, 0]]
 
     assert_close(query(input[rank::size], ids[rank::size]), [each[rank::size] for each in expected])
     for placement in WHOLE, Shard(0):
         results = query(*(distribute_tensor(each, mesh, [placement]) for each in (input, ids)))
         assert {result.placements for result in results} == {(placement,)}
         assert_close([result.full_tensor() for result in results], expected)
+    learn_a_scale(rank, size, mesh)
+    with refused("sparse=True"):
+        te.DistributedFCSoftmax(FEATURES, CLASSES, group=mesh, sparse=True)
+
+
+def learn_a_scale(rank, size, mesh):
+    scale = torch.nn.Parameter(torch.tensor(6.0))
+    head = te.DistributedFCSoftmax(FEATURES, CLASSES, group=mesh, cosine_scale=scale)
+    alone = {"weight": leaf(head.weight.full_tensor()), "cosine_scale": leaf(torch.tensor(6.0))}
+    optimizers = [torch.optim.AdamW(each) for each in (head.parameters(), alone.values())]
+    for as_dtensors in False, True:
+        batch = {"input": torch.randn(7, FEATURES), "target": torch.randint(CLASSES, (7,))}
+        batch["arc_margin"] = torch.rand(7)
+        own = {
+            name: distribute_tensor(whole, mesh, [Shard(0)]) if as_dtensors else whole[rank::size]
+            for name, whole in batch.items()
+        }
+        head(**own).backward()
+        reference.fc_softmax_loss(**batch, **alone).backward()
+        assert_close(scale.grad, alone["cosine_scale"].grad)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        whole = from_rank_zero(te.full_state_dict(head, optimizers[0]))
+        assert_close(dict(whole[0]), alone)
+        head.load_state_dict(whole[0])
+        optimizers[0].load_state_dict(whole[1])
 
 
 def test_a_head_on_a_mesh_answers_queries():

@@ -1,5 +1,6 @@
 """The loss and the head under TorchScript, torch.compile and torch.export."""
 
+import copy
 import io
 
 import pytest
@@ -46,6 +47,43 @@ class Classifier(nn.Module):
         return loss + self.head(x, target, "sum") / 7, correct, log_probs, classes
 
 
+class Policy(nn.Linear):
+    def __init__(self):
+        super().__init__(FEATURES, CLASSES)
+
+    def forward(self, x, target):
+        ids = torch.stack([target, target // 2], -1)
+        result = te.fc_log_probs(x, self.weight, ids, self.bias, temperature=0.7, entropy=True)
+        entropy = result.entropy
+        assert entropy is not None
+        loss = te.fc_softmax_loss(
+            x,
+            self.weight,
+            target,
+            cosine_scale=self.bias[0].exp(),
+            arc_margin=x[:, 0].tanh(),
+            cos_margin=0.1,
+            workspace_mib=1,
+        )
+        return loss + entropy * result.log_probs.sum(-1) + result.logsumexp, result
+
+
+class LearnedMargins(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        options |= {"cosine_scale": nn.Parameter(torch.tensor([8.0])), "temperature": 1.5}
+        self.head = te.DistributedFCSoftmax(
+            FEATURES, CLASSES, cos_margin=torch.tensor(0.1), **options
+        )
+
+    def forward(self, x, target):
+        ids = torch.stack([target // 2, target // 3], -1)
+        loss = self.head(x, target, arc_margin=x[:, 0].tanh()) + self.head(x, target, None, 0.2)
+        log_probs, logsumexp, _ = self.head.log_probs(x, ids)
+        queries = self.head.topk(x, 3, ids), self.head.target_rank(x, target, ids)
+        return loss + log_probs.sum(-1) * logsumexp, queries, self.head.logits(x)
+
+
 class Job(nn.Module):
     """Mixes the head's collectives with others, and leaves one of its results unused."""
 
@@ -60,7 +98,7 @@ class Job(nn.Module):
         return loss + self.mean(x.square().mean()), correct, log_probs, classes
 
 
-MODELS = pytest.mark.parametrize("make_model", [Loss, Classifier])
+MODELS = pytest.mark.parametrize("make_model", [Loss, Classifier, Policy, LearnedMargins])
 
 
 def batch_of(rows, device="cpu"):
@@ -107,13 +145,105 @@ def test_export(make_model, device):
     assert_same(reloaded(torch.export, program.run_decompositions()).module(), model, device)
 
 
-@pytest.mark.parametrize(("make_model", "backend"), [(Loss, "aot_eager"), (Classifier, "inductor")])
+@pytest.mark.parametrize(
+    ("make_model", "backend"),
+    [
+        (Loss, "aot_eager"),
+        (Classifier, "inductor"),
+        (Policy, "aot_eager"),
+        (LearnedMargins, "aot_eager"),
+    ],
+)
 def test_compile_needs_one_graph_for_all_batches(make_model, backend, device):
     model = make_model().to(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     assert_same(compiled, model, device, BATCHES[:1])
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(compiled, model, device, BATCHES[1:])
+
+
+def follow_a_schedule(kind, dynamic, is_compiled=True, **options):
+    """Unless it is told, Dynamo takes a number for a constant until it has changed once."""
+    compiling_steps = 1 if dynamic or kind == "tensor" else 2
+    margin = torch.tensor(0.0)
+    head = te.DistributedFCSoftmax(FEATURES, CLASSES, cosine_scale=8, **options)
+    twin, batch = copy.deepcopy(head), batch_of(5)
+
+    def loss(x, target, given):
+        if kind == "function":
+            return te.fc_softmax_loss(x, head.weight, target, cosine_scale=8, arc_margin=given)
+        return head(x, target, arc_margin=given)
+
+    torch.compiler.reset()
+    if is_compiled:
+        whole = head.group_size == 1 or head.max_rows is not None
+        loss = torch.compile(loss, fullgraph=whole, dynamic=dynamic, backend="aot_eager")
+    for step in range(5):
+        value = step / 20
+        if kind in ("tensor", "attribute"):
+            head.arc_margin = margin.fill_(value) if kind == "tensor" else value
+        with torch.compiler.set_stance(
+            "default" if step < compiling_steps else "fail_on_recompile"
+        ):
+            actual = loss(*batch, value if kind in ("argument", "function") else None)
+        assert_close(actual, twin(*batch, arc_margin=value))
+
+
+@pytest.mark.parametrize("kind", ["tensor", "attribute", "argument", "function"])
+def test_a_schedule_compiles_once(kind):
+    follow_a_schedule(kind, dynamic=None)
+    follow_a_schedule(kind, dynamic=True)
+
+
+def sampled_steps(function, head, device="cpu"):
+    """Gradients through tied embeddings, and the counts that they leave."""
+    torch.manual_seed(1)
+    for rows in 5, 9, 9:
+        function(*torch.randint(500, (2, rows), device=device)).backward()
+    grads = [each.grad for each in head.parameters()]
+    assert {grad.is_sparse for grad in grads} == {head.sparse}
+    return [grad.to_dense() for grad in grads], head.class_counts, head.counted_steps
+
+
+class Tied(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.head = te.DistributedFCSoftmax(8, 500, sample_rate=0.1, **options)
+
+    def forward(self, ids, target):
+        return self.head(self.head.embed(ids).sin(), target)
+
+
+def sample_when_converted(route, sparse, device="cpu", **options):
+    model = Tied(sparse=sparse, device=device, **options)
+    converted = other = copy.deepcopy(model)
+    if route == "script":
+        converted = other = reloaded(torch.jit, torch.jit.script(other))
+    elif route == "compile":
+        torch.compiler.reset()
+        converted = torch.compile(other, fullgraph=not sparse, dynamic=True, backend="aot_eager")
+    else:
+        example = tuple(torch.zeros(4, dtype=torch.int64, device=device) for _ in range(2))
+        converted = torch.export.export(other, example, dynamic_shapes=DYNAMIC_BATCH).module()
+    actual = sampled_steps(converted, other.head, device)
+    assert_close(actual, sampled_steps(model, model.head, device))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    "route", [pytest.param("script", marks=needs_torchscript), "compile", "export"]
+)
+def test_sampling(route, sparse, device):
+    sample_when_converted(route, sparse, device)
+
+
+def test_a_whole_graph_cannot_hold_a_sparse_gradient():
+    compiled = torch.compile(Tied(sparse=True), fullgraph=True, backend="eager")
+    batch = torch.randint(500, (2, 5))
+    with torch.no_grad():
+        compiled(*batch)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="sparse_gradient"):
+        compiled(*batch)
 
 
 def test_compile_takes_sequences_under_autocast(device):
@@ -152,7 +282,9 @@ def test_compiled_checkpoint_keeps_no_tiles(device):
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_checkpoint_draws_the_same_sample_again(backend, device):
-    head = te.DistributedFCSoftmax(FEATURES, 500, sample_rate=0.1, device=device)
+    head = te.DistributedFCSoftmax(
+        FEATURES, 500, sample_rate=0.1, sampling_correction=False, device=device
+    )
 
     def checkpointed(*batch):
         return (checkpoint(head, *batch, use_reentrant=False),)
@@ -232,6 +364,23 @@ def compile_on_ranks(rank, size, device):
 
 def test_compile_on_ranks_keeps_every_call_in_order(device):
     run_ranks(2, compile_on_ranks, device, backend="shm", timeout=280)
+
+
+def convert_margins_and_samples(rank, size):
+    model = LearnedMargins(max_rows=MAX_ROWS)
+    program = torch.export.export(model, batch_of(4), dynamic_shapes=DYNAMIC_BATCH)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    scripts = [torch.jit.script(model)] if hasattr(torch.jit, "script") else []
+    for converted in program.run_decompositions().module(), compiled, *scripts:
+        assert_same_on_ranks(converted, model, batches=BATCHES[:2])
+    for kind, max_rows in ("attribute", MAX_ROWS), ("argument", MAX_ROWS), ("argument", None):
+        follow_a_schedule(kind, None, is_compiled=rank > 0, max_rows=max_rows)
+    for route, sparse in ("compile", False), ("compile", True), *[("script", True)] * len(scripts):
+        sample_when_converted(route, sparse, max_rows=9)
+
+
+def test_margins_and_samples_on_ranks_compile_export_and_script():
+    run_ranks(2, convert_margins_and_samples, backend="shm")
 
 
 def break_graph(rank, size):

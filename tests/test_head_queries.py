@@ -239,7 +239,8 @@ def compiled(module, _):
 
 def exported(module, example):
     shapes = [{0: torch.export.Dim("rows", max=4)}]
-    return torch.export.export(module, (example,), dynamic_shapes=shapes).module()
+    program = torch.export.export(module, (example,), dynamic_shapes=shapes)
+    return (program.run_decompositions() if module.embeds else program).module()
 
 
 @pytest.mark.parametrize("convert", [scripted, traced, compiled, exported])

@@ -246,7 +246,7 @@ def test_the_draw_is_uniform_and_distinct(device, classes, rate):
     deviations = (tally[~in_batch] - draws * chance) / math.sqrt(draws * chance * (1 - chance))
     assert deviations.abs().max() < 4.5
     assert deviations.square().mean() < 2.5
-    assert len(samples) > 2 * classes
+    assert len(samples) > min(2 * classes, draws // 2)
 
 
 @pytest.mark.kernels

@@ -51,8 +51,6 @@ class HeadOptions(CallRunner):
             value = number_of(value)
             if hasattr(self, name) and name not in self._scheduled:
                 self._scheduled = [*self._scheduled, name]
-        elif name in COSINE_OPTIONS and isinstance(value, nn.Parameter) and self._on_mesh:
-            _replicate(value, self.weight)
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -171,12 +169,3 @@ def _move_cosine_tensors(head: Any) -> None:
             continue
         if option.device != device and not option.is_meta and not head.weight.is_meta:
             option.data = option.data.to(device)
-
-
-def _replicate(parameter: nn.Parameter, weight: Any) -> None:
-    """Makes it a DTensor in place, since optimizers refuse plain tensors beside `weight`."""
-    from torch.distributed.tensor import DTensor
-
-    if not is_dtensor(parameter):
-        replica = DTensor.from_local(parameter.detach(), weight.device_mesh)
-        torch.utils.swap_tensors(parameter, nn.Parameter(replica, parameter.requires_grad))

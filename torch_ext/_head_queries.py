@@ -15,6 +15,7 @@ from torch_ext._agreement import (
     shard_size,
     size_mistake,
 )
+from torch_ext._compat import is_exporting
 from torch_ext._lookup import check_ids, look_up_and_check, look_up_own
 
 
@@ -111,6 +112,13 @@ def logits(
     return scores.view(list(input.shape[:-1]) + [layout.classes])  # noqa: RUF005 (TorchScript)
 
 
+def _without_gradient(tensor: Tensor) -> Tensor:
+    if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+        if is_exporting():  # decomposing an exported program turns detach into a plain alias
+            return tensor.view(torch.uint8).view(tensor.dtype)
+    return tensor.detach()
+
+
 def embed(
     ids: Tensor, weight: Tensor, record: Tensor, fields: LayoutFields, sparse: bool
 ) -> Tensor:
@@ -132,12 +140,12 @@ def embed(
         check_ids(rows, layout.classes)
     else:
         padding = -(1 << 62)  # no class, or it would be in a sparse gradient
-        rows = torch.cat([rows.clamp_min(padding + 1), rows.new_full([padded - count], padding)])
+        rows = F.pad(rows.clamp_min(padding + 1), [0, padded - count], value=float(padding))
         rows = torch.ops.torch_ext.all_gather(rows, layout.group)
         check_ids(rows.masked_fill(rows == padding, 0), layout.classes)
 
     local = look_up_own(rows, weight, class_range(layout)[0], sparse, may_wait)
-    fixed = local.detach()
+    fixed = _without_gradient(local)
     if layout.replicated_input:
         # Every rank gets the whole gradient, so backward has nothing to exchange.
         vectors = torch.ops.torch_ext.all_reduce(fixed, "sum", layout.group) + (local - fixed)
