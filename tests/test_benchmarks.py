@@ -10,6 +10,7 @@ import torch_ext as te
 from benchmarks import (
     bench_channel_shuffle,
     bench_head,
+    bench_log_probs,
     bench_minmax,
     bench_random,
     bench_sampled_step,
@@ -64,6 +65,21 @@ def test_topk_by_hand_is_the_same_topk(classes, k, monkeypatch):
     monkeypatch.setattr(by_hand, "tile_width", lambda rows: 64)
     arguments = torch.randn(5, 4), torch.randn(classes, 4), torch.randn(classes), k
     torch.testing.assert_close(by_hand.topk(*arguments), tuple(bench_head.linear_topk(*arguments)))
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_the_log_probs_peers_give_the_same_results(keeps, monkeypatch):
+    monkeypatch.setattr(by_hand, "tile_width", lambda rows: 64)
+    layer, ids = bench_log_probs.make_layer(20, 4, 129, "cpu"), torch.randint(129, (20,))
+    incoming = torch.randn(2, 20).unbind()
+
+    def results(function, *options):
+        outputs = function(*layer, ids, *options)
+        return *outputs, *torch.autograd.grad(outputs, layer, incoming)
+
+    expected = results(bench_log_probs.stock_log_probs)
+    torch.testing.assert_close(results(bench_log_probs.ChunkedLogProbs.apply, keeps), expected)
+    torch.testing.assert_close(results(bench_log_probs.log_probs_to_compile), expected)
 
 
 def compare_heads(rank, size):
