@@ -11,10 +11,18 @@ from tests.ranks import run_job
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_TWO_RANKS = "distributed.md", "tools.md"
+ONE_PROGRAM = ("margins.md",)  # their examples continue one another
+
+
+def programs_in(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+    return ["\n".join(blocks)] if page.name in ONE_PROGRAM else blocks
+
+
 PROGRAMS = [
     pytest.param(code, 2 if page.name in ON_TWO_RANKS else 1, id=page.name)
     for page in PAGES
-    for code in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+    for code in programs_in(page)
 ]
 
 
