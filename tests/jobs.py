@@ -45,6 +45,10 @@ def make_models(classes=CLASSES, **options):
     return model, alone
 
 
+def sampling_model():
+    return make_models(sample_rate=0.5, sparse=True)[0]
+
+
 def in_ddp(model, **options):
     te.exclude_from_ddp(model)
     return DistributedDataParallel(model, **options)

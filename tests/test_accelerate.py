@@ -23,6 +23,7 @@ from tests.jobs import (
     make_models,
     one_process_model,
     refused,
+    sampling_model,
     train,
 )
 from tests.ranks import run_job
@@ -78,6 +79,20 @@ def run_steps(rank, size, folder, first, end):
     alone, alone_optimizer, alone_average = train_alone(end)
     assert_same(model, alone, optimizer, alone_optimizer, **CLOSE)
     assert_same(average, alone_average, **CLOSE)
+
+    accelerator.free_memory()
+    accelerator._custom_objects.clear()
+    model, alone = sampling_model(), make_models(sample_rate=0.5, group=[rank])[0]
+    model, optimizer = prepare(accelerator, model, te.optim.AdamW(model.parameters(), 0.1))
+    if first > 0:
+        accelerator.load_state(folder / "sampled")
+    accelerator.wait_for_everyone()
+    train(model, optimizer, range(first, end))
+    accelerator.save_state(folder / "sampled")
+    train(alone, adamw(alone), range(end), place=(0, 1))
+    head, whole = model.module.head, alone.head.class_counts
+    assert head.counted_steps == end
+    assert torch.equal(head.class_counts, whole[head.class_start : head.class_end])
 
 
 def test_stopped_on_two_ranks_and_resumed_on_three(tmp_path):

@@ -22,6 +22,7 @@ from tests.jobs import (
     make_models,
     one_process_model,
     refused,
+    sampling_model,
 )
 from tests.ranks import run_job
 
@@ -93,11 +94,12 @@ def fit_with_an_average(size, folder, model, epochs, checkpoint=None):
 
 
 def stop(rank, size, folder):
-    model, _ = make_models()
+    model, early = make_models()[0], sampling_model()
     if rank > 0:
         model.head.reset_parameters()  # as under DDP, rank 0's values count
     fit_with_an_average(size, folder, model, 2)
     assert len(model.head.weight) == [6, 5][rank]
+    sample_sparsely(early, size, folder, 1)
 
 
 def resume(rank, size, folder):
@@ -111,6 +113,19 @@ def resume(rank, size, folder):
     guesses = trainer.predict(module, DataLoader([*map(batch, range(1 + rank))], batch_size=None))
     assert_close(guesses[-1][:, 0], alone.head(alone.backbone(batch(rank)[0])).argmax(1))
     assert len(model.head.weight) == [4, 4, 3][rank]
+    sample_sparsely(sampling_model(), size, folder, 2, folder / "sampled-1.ckpt")
+
+
+def sample_sparsely(model, size, folder, epochs, checkpoint=None):
+    """Returns the counts, which depend only on the targets."""
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    module = make_module(model)
+    module.configure_optimizers = lambda: te.optim.SGD(module.parameters(), 0.1, momentum=0.9)
+    callbacks = [ModelCheckpoint(folder, f"sampled-{epochs}")]
+    trainer = make_trainer(size, folder, max_epochs=epochs, callbacks=callbacks)
+    trainer.fit(module, ckpt_path=checkpoint)
+    return model.head.class_counts
 
 
 def compare_with_one_process(rank, size, folder):
@@ -124,6 +139,10 @@ def compare_with_one_process(rank, size, folder):
     moments = (each["optimizer_states"][0]["state"] for each in (ours, expected))
     assert_close(*moments, **CLOSE)
     make_module(make_models()[0]).load_state_dict(ours["state_dict"])
+
+    counts = torch.load(folder / "sampled-2.ckpt")["state_dict"]["model.head.class_counts"]
+    assert counts.any()
+    assert torch.equal(counts, sample_sparsely(sampling_model(), 1, folder / "alone", 2))
 
 
 def test_stopped_on_two_ranks_and_resumed_on_three(tmp_path):

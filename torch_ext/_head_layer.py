@@ -14,6 +14,7 @@ from torch_ext._agreement import Layout, class_range, shard_size, size_mistake
 from torch_ext._compat import is_unwritten, kept_when_scripted, local_part
 from torch_ext._dtensors import is_dtensor, is_mesh, splits_of
 from torch_ext._head_resizing import resize
+from torch_ext._huge_pages import in_huge_pages
 from torch_ext._shards.counts import (
     COUNTS,
     counts_of,
@@ -82,6 +83,7 @@ class ShardedLayer(nn.Module):
 
     def _empty_shard(self, row: list[int], mesh: Any, device: Any, dtype: Any) -> nn.Parameter:
         shard = torch.empty(self.class_end - self.class_start, *row, device=device, dtype=dtype)
+        in_huge_pages(shard)
         if mesh is not None:
             from torch_ext._shards.state import on_mesh
 

@@ -169,7 +169,9 @@ def _check_group(optimizer: Optimizer, group: dict[str, Any]) -> None:
             f"DistributedFCSoftmax: {kind} cannot step plain shards together with DTensors. "
             "Make the head with group=mesh, or give it a parameter group of its own"
         )
-    others = {each.dtype for each in group["params"] if each.requires_grad and not is_dtensor(each)}
+    # DTensor takes a single number, such as a learned scale, for a replica.
+    arrays = [each for each in group["params"] if each.requires_grad and each.numel() > 1]
+    others = {each.dtype for each in arrays if not is_dtensor(each)}
     if batched and any(is_dtensor(shard) and shard.dtype in others for shard in marks):
         raise RuntimeError(
             f"DistributedFCSoftmax: {kind} cannot step a head on a mesh together with plain "
