@@ -254,7 +254,7 @@ class ShardedLayer(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
         for name, counts in counts_of(self).items():
-            destination[prefix + name] = counts
+            destination[prefix + name] = counts if keep_vars else counts.detach()
             let_dcp_load_without_counts()
         if self.group_size == 1:
             return
