@@ -14,7 +14,7 @@ import torch_ext as te
 from benchmarks import by_hand, stock
 from benchmarks.bench_fc_softmax import Case, make_floor
 from benchmarks.memory import peak_bytes
-from benchmarks.timing import Step, median_seconds, print_header, print_row
+from benchmarks.timing import Step, print_header, print_row, repeat, samples
 
 # Rows, features, classes and the sample rate.
 CASES = [
@@ -28,7 +28,7 @@ CASES = [
 ]
 GROWING_CLASSES = [2_000_000, 20_000_000]
 FIXED_SAMPLE = 40_000
-MAX_NORM = 1.0  # small enough to clip every step
+MAX_NORM = 1.0  # small enough to clip every step of ArcFace
 SGD_OPTIONS = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 5e-4}
 COPIED_BYTES = 256 << 20  # more than any cache holds
 
@@ -63,6 +63,13 @@ class PartialFC:
         self.momentum.index_copy_(0, sample, momentum)
 
 
+def seconds_per_step(steps: dict[str, Step], device: str) -> dict[str, float]:
+    """Short steps run several times in a row, as they do in training."""
+    loops = {name: functools.partial(repeat, step) for name, step in steps.items()}
+    seconds = samples(loops, device, rounds=5, sample_seconds=0.1)
+    return {name: statistics.median(each) for name, each in seconds.items()}
+
+
 def make_batch(rows: int, features: int, classes: int, device: str) -> tuple[Tensor, Tensor]:
     input = torch.randn(rows, features, device=device, requires_grad=True)
     return input, torch.randint(classes, (rows,), device=device)
@@ -82,6 +89,7 @@ def make_steps(rows, features, classes, rate, device) -> dict[str, Step]:
 
     ours(sparse=True)
     state = head.weight, optimizer.state[head.weight]["momentum_buffer"]
+    torch.compiler.reset()  # or the shapes would add up to its limit on recompiling
     losses = {"compiled": torch.compile(stock.loss(**stock.ARCFACE), dynamic=False)}
     if device == "cpu":
         losses["by hand"] = functools.partial(by_hand.loss, **stock.ARCFACE)
@@ -104,7 +112,7 @@ def time_case(rows, features, classes, rate, device) -> tuple[dict[str, float], 
     # The optimizer reads three arrays and writes two. A copy reads one and writes one.
     copies = 2.5 * sample * features * 4 / COPIED_BYTES
     floor_steps = {"product": product, "copy": lambda: copy.copy_(source)}
-    seconds = median_seconds(steps | floor_steps, device)
+    seconds = seconds_per_step(steps | floor_steps, device)
     floor = products * seconds.pop("product") + copies * seconds.pop("copy")
     ours, dense = seconds.pop("ours"), seconds.pop("dense")
     speedups = {name: peer / ours for name, peer in seconds.items()}
@@ -152,7 +160,7 @@ def time_rowwise_adagrad(classes: int, device: str) -> float:
     head = te.DistributedFCSoftmax(128, classes, sample_rate=rate, sparse=True, device=device)
     optimizer = te.optim.RowwiseAdagrad(head.parameters(), lr=0.01)
     step = functools.partial(head_step, head, optimizer, *make_batch(256, 128, classes, device))
-    return statistics.median(median_seconds({"": step}, device)[""] for _ in range(5))
+    return seconds_per_step({"ours": step}, device)["ours"]
 
 
 def time_growth(device: str, quick: bool) -> None:
