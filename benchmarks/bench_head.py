@@ -29,10 +29,15 @@ SCALING_CASES = [(1, 400_000), (2, 400_000), (4, 400_000), (8, 400_000), (4, 400
 COLUMNS = ["ms", "peers / ours", "speed-up", "MiB", "peer's MiB"]
 
 
+def as_in_a_job(steps: dict[str, Step], device: str) -> dict[str, Step]:
+    """On a GPU the steps run under bfloat16 autocast."""
+    if device != "cuda":
+        return steps
+    return {name: torch.autocast("cuda", torch.bfloat16)(step) for name, step in steps.items()}
+
+
 def compare(steps: dict[str, Step], device: str) -> list[object]:
-    """On a GPU the steps run under bfloat16 autocast, as they would in a job."""
-    if device == "cuda":
-        steps = {name: torch.autocast("cuda", torch.bfloat16)(step) for name, step in steps.items()}
+    steps = as_in_a_job(steps, device)
     seconds = median_seconds(steps, device)
     ours = seconds.pop("ours")
     fastest = min(seconds, key=seconds.__getitem__)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 import torch_ext as te
 from benchmarks import by_hand
-from benchmarks.bench_head import COLUMNS, compare
+from benchmarks.bench_head import COLUMNS, as_in_a_job, compare
+from benchmarks.memory import peak_bytes
 from benchmarks.stock import ARCFACE, PickTargets
 from benchmarks.timing import Step, median_seconds, print_header, print_row
 
@@ -16,6 +17,7 @@ from benchmarks.timing import Step, median_seconds, print_header, print_row
 CASES = [(1024, 128, 50_000), (512, 2048, 16_000)]
 MARGIN_CASES = [(512, 128, 100_000), (256, 512, 50_000)]
 IDS = 32
+SMALL_WORKSPACE_MIB = 8
 
 
 def stock_log_probs(input: Tensor, weight: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,8 +68,8 @@ class ChunkedLogProbs(torch.autograd.Function):
         return grad_input, grad_weight.index_add_(0, ids, own * input), None, None
 
 
-def fused_log_probs(input: Tensor, weight: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    return te.fc_log_probs(input, weight, ids, entropy=True)[::2]
+def fused_log_probs(input: Tensor, weight: Tensor, ids: Tensor, **options) -> tuple[Tensor, Tensor]:
+    return te.fc_log_probs(input, weight, ids, entropy=True, **options)[::2]
 
 
 def make_layer(rows: int, features: int, classes: int, device: str) -> list[Tensor]:
@@ -86,8 +88,7 @@ def step_of(function, layer: list[Tensor], ids: Tensor, *learned: Tensor) -> Ste
 
 
 def print_beside_first(case: tuple[int, int, int], steps: dict[str, Step], device: str) -> None:
-    if device == "cuda":
-        steps = {name: torch.autocast("cuda", torch.bfloat16)(step) for name, step in steps.items()}
+    steps = as_in_a_job(steps, device)
     # Differences of a few percent need many samples, of which a slow step gets three in a call.
     calls = [list(median_seconds(steps, device).values()) for _ in range(3)]
     seconds = torch.tensor(calls)
@@ -121,7 +122,7 @@ def time_beside_the_loss(device: str, quick: bool) -> None:
 def time_beside_pytorch(device: str, quick: bool) -> None:
     print_header(
         "Entropy and one id a row, beside PyTorch. Memory includes the gradients.",
-        ["N, D, C", *COLUMNS],
+        ["N, D, C", *COLUMNS, f"ms with workspace_mib={SMALL_WORKSPACE_MIB}", "its MiB"],
     )
     for case in CASES[: 1 if quick else None]:
         layer, ids = make_layer(*case, device), torch.randint(case[2], case[:1], device=device)
@@ -136,7 +137,13 @@ def time_beside_pytorch(device: str, quick: bool) -> None:
                 *tensors, False
             )
         steps = {name: step_of(function, layer, ids) for name, function in functions.items()}
-        print_row([name_of(case), *compare(steps, device)])
+        capped = functools.partial(fused_log_probs, workspace_mib=SMALL_WORKSPACE_MIB)
+        small = as_in_a_job({"small": step_of(capped, layer, ids)}, device)
+        costs = (
+            median_seconds(small, device)["small"] * 1e3,
+            peak_bytes(small["small"], device) >> 20,
+        )
+        print_row([name_of(case), *compare(steps, device), *costs])
 
 
 def time_margins(device: str, quick: bool) -> None:
