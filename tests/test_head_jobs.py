@@ -160,7 +160,8 @@ def sample_shards(rank, size, device):
         [OPTIONS["all_linear"], OPTIONS["all_cosine"]], modes, [4, 40, 200]
     ):
         torch.manual_seed(classes)
-        head, linear, options = make_head(classes, options, sample_rate=0.2, **mode)
+        sampling = {"sample_rate": 0.2, "sampling_correction": False}
+        head, linear, options = make_head(classes, options, **sampling, **mode)
         input = torch.randn(9, FEATURES, requires_grad=True)
         target = torch.randint(classes // 2, (9,))  # the last rank has none of them
         own = slice(None) if head.replicated_input else [slice(6), slice(0), slice(6, 9)][rank]

@@ -373,6 +373,7 @@ def make_mistakes(rank):
             ("arc_margin", rows, rows[:2], r"arc_margin .* but got .*\[2\].*on rank 1"),
             ("arc_margin", rows, rows * 10, "arc_margin.* but got (8, )?2"),
             ("cosine_scale", scalar, -scalar, "cosine_scale to be positive"),
+            ("cosine_scale", scalar, 2 * scalar, "same cosine_scale on all ranks"),
             ("cos_margin", scalar, None, "differ"),
             ("cosine_scale", scalar, leaf(scalar), "differ"),
         ]:

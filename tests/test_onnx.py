@@ -135,12 +135,16 @@ def export(function, *inputs):
     torch.onnx.export(Call(function).eval(), (list(inputs),))
 
 
-def test_refuses_the_loss_and_topk():
+def test_refuses_the_fused_calls():
     head, x, target = te.DistributedFCSoftmax(4, 9), torch.randn(3, 4), torch.arange(3)
     with pytest.raises(torch.onnx.OnnxExporterError, match="fc_softmax_loss: ONNX has no such op"):
         export(head, x, target)
     with pytest.raises(torch.onnx.OnnxExporterError, match="topk: ONNX has no such op"):
         export(lambda x: head.topk(x, 2), x)
+    with pytest.raises(torch.onnx.OnnxExporterError, match="fc_log_probs: ONNX has no such op"):
+        export(lambda *batch: head.log_probs(*batch)[0], x, target)
+    with pytest.raises(torch.onnx.OnnxExporterError, match="target_rank: ONNX has no such op"):
+        export(head.target_rank, x, target)
 
 
 def refuse_collectives(rank, size):
