@@ -4,8 +4,10 @@ import contextlib
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -127,6 +129,22 @@ def test_no_counted_rows_and_masked_classes(device, wanted):
     results = evaluate(te.fc_softmax_loss, problem, wanted)
     assert results.pop("loss").isnan()
     assert not any(grad.any() for grad in results.values())
+    # As when the caller divides a sum by the number of counted rows.
+    results = evaluate(te.fc_softmax_loss, problem | {"reduction": "sum"}, wanted, torch.inf)
+    assert not any(result.any() for result in results.values())
+
+
+@pytest.mark.kernels
+def test_an_ignored_row_takes_no_incoming_gradient(device):
+    problem = problem_in_blocks(device, reduction="none")
+    problem["target"][::3] = -100
+    input = problem["input"].requires_grad_()
+    with expect("sums"):
+        losses = te.fc_softmax_loss(**problem)
+    incoming = torch.where(problem["target"] < 0, torch.nan, 1.0)
+    (actual,) = torch.autograd.grad(losses, input, incoming, retain_graph=True)
+    assert_close(actual, *torch.autograd.grad(losses.sum(), input))
+    assert not actual[::3].any()
 
 
 def test_a_16_bit_weight_gradient_is_rounded_once():
@@ -196,6 +214,24 @@ def test_symbolic_rows_make_one_graph():
 
         assert_near(evaluate(loss, problem, scale=2.0), evaluate_exactly(problem, scale=2.0), 1e-5)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(("max_rows", "schedule"), [(None, "blocks"), (100, "keep")])
+def test_symbolic_rows_are_planned_by_their_bound(max_rows, schedule):
+    head = te.DistributedFCSoftmax(FEATURES, 5000, max_rows=max_rows, dtype=torch.bfloat16)
+    input, target = torch.ones(9, FEATURES, dtype=torch.bfloat16), torch.arange(9)
+    plans = []
+
+    def read_plan(graph, inputs):
+        calls = [n for n in graph.graph.nodes if "fc_softmax_forward" in str(n.target)]
+        plans.extend("blocks" if call.args[11][BLOCK_ROWS] else "keep" for call in calls)
+        return make_boxed_func(graph)
+
+    for tensor in input, target:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    compiled = torch.compile(head, backend=aot_autograd(fw_compiler=read_plan), fullgraph=True)
+    assert_close(compiled(input, target), head(input, target))
+    assert plans == [schedule]
 
 
 @pytest.mark.parametrize(

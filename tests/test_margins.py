@@ -379,6 +379,9 @@ def make_mistakes(rank):
         ]:
             with pytest.raises((RuntimeError, ValueError), match=message):
                 head(input, target, **{name: bad if rank == 1 else good})
+        own = slice(1 + rank)  # rank 0 takes the scalar for its only row's margin
+        with pytest.raises(RuntimeError, match="a learned margin is a scalar"):
+            head(input[own], target[own], arc_margin=leaf(rows[:1]).clamp(0, 1))
         head(input, target, arc_margin=rows).backward()  # and the group is still in step
 
 

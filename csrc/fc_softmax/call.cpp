@@ -13,12 +13,13 @@ namespace {
 
 // Of ordinary ops, so that autograd takes each gradient back to its tensor.
 at::Tensor stack_margins(const char* op, const at::Tensor& input, const c10::SymInt& rows,
-                         const FCSoftmaxOptions& given, const Options& options) {
+                         const FCSoftmaxOptions& given, Options& options) {
   const auto wide = input.options().dtype(options.accumulator_dtype());
   const auto column = [&](const char* name, const MaybeTensor& tensor, double number,
                           bool is_scale) {
     if (!tensor) return at::full_symint({rows + 1}, number, wide);
     const bool is_scalar = check_margin(op, name, *tensor, input, /*may_vary=*/!is_scale);
+    if (is_scalar && !is_scale && needs_autograd(*tensor)) ++options.learned_scalar_margins;
     at::Tensor values = tensor->to(wide, /*non_blocking=*/input.is_cuda()).flatten();
     if (is_scale) values = values.div(given.temperature);
     return is_scalar ? at::cat({values.detach().expand_symint({rows}), values})
@@ -31,8 +32,8 @@ at::Tensor stack_margins(const char* op, const at::Tensor& input, const c10::Sym
                    1);
 }
 
-void find_wanted_grads(const char* op, const at::Tensor& weight, const MaybeTensor& bias,
-                       const FCSoftmaxOptions& given, const Placement& placement, Call& call) {
+void find_wanted_grads(const at::Tensor& weight, const MaybeTensor& bias,
+                       const FCSoftmaxOptions& given, Call& call) {
   const auto wants = [](const MaybeTensor& tensor) {
     return tensor && c10::GradMode::is_enabled() && tensor->requires_grad();
   };
@@ -42,9 +43,6 @@ void find_wanted_grads(const char* op, const at::Tensor& weight, const MaybeTens
   options.weight_grad = wants(weight);
   options.bias_grad = wants(bias);
   options.margins_grad = wants(call.margins);
-  if (any_needs_autograd({call.input, weight, bias, call.margins})) {
-    refuse_torch_func(placement.shard ? c10::str("DistributedFCSoftmax (", op, ")").c_str() : op);
-  }
 }
 
 // Takes on what the other ranks need of this one.
@@ -72,6 +70,11 @@ void join(const Group& group, Declaration& declaration, Call& call) {
 Call accept(const char* op, const at::Tensor& input, const at::Tensor& weight,
             const MaybeTensor& bias, const FCSoftmaxOptions& given, const Placement& placement,
             bool is_differentiable, c10::function_ref<void(Call&)> finish) {
+  // Under a transform the ranks could not exchange a mistake.
+  if (is_differentiable && any_needs_autograd({input, weight, bias, given.cosine_scale_tensor,
+                                               given.arc_margin_tensor, given.cos_margin_tensor})) {
+    refuse_torch_func(placement.shard ? c10::str("DistributedFCSoftmax (", op, ")").c_str() : op);
+  }
   const Group group(placement.group);
   Declaration declaration{op, {}, weight, placement.shard.value_or(at::Tensor())};
   Call call;
@@ -101,9 +104,10 @@ Call accept(const char* op, const at::Tensor& input, const at::Tensor& weight,
                       ": expected at most max_rows=", *placement.max_rows, " rows, but got ",
                       call.rank_rows);
     }
-    if (options.has_margins)
+    if (options.has_margins) {
       call.margins = stack_margins(op, input, call.rank_rows, given, options);
-    if (is_differentiable) find_wanted_grads(op, weight, bias, given, placement, call);
+    }
+    if (is_differentiable) find_wanted_grads(weight, bias, given, call);
     finish(call);
   } catch (const c10::Error& error) {
     if (group.size() == 1) throw;
@@ -126,6 +130,11 @@ Call accept(const char* op, const at::Tensor& input, const at::Tensor& weight,
   }
   options.has_lists = call.lists.has_value();
   call.swept_rows = call.rank_rows * (gathers_rows(group, options) ? group.size() : 1);
+  call.planned_rows = call.swept_rows.maybe_as_int();
+  // One rank's rows may be symbolic where another's are not.
+  if (placement.max_rows && (group.size() > 1 || !call.planned_rows)) {
+    call.planned_rows = *placement.max_rows * (gathers_rows(group, options) ? group.size() : 1);
+  }
   return call;
 }
 

@@ -28,6 +28,7 @@ struct Call {
   MaybeTensor lists;  // [rows, any number] of int64: class ids, or kNoClass
   c10::SymInt rank_rows;
   c10::SymInt swept_rows;
+  std::optional<int64_t> planned_rows;  // those or their bound, the same on all ranks, if known
   Agreement agreed;
 };
 

@@ -38,6 +38,9 @@ struct Options {
   bool margins_grad = false;
   bool scale_grad = false;  // implies margins_grad and input_grad
   bool has_lists = false;   // see SweepInputs::listed
+  // How many margins are scalars that get a gradient. It is here for the ranks to compare: one with
+  // a single row may take a scalar of shape [1] for that row's own.
+  int64_t learned_scalar_margins = 0;
 
   ScalarType accumulator_dtype() const {
     return gemm_dtype == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
@@ -51,7 +54,7 @@ struct Options {
     return std::apply([](auto... field) { return std::array{field...}; }, real_fields(*this));
   }
 
-  std::array<int64_t, 22> integers() const {
+  std::array<int64_t, 23> integers() const {
     return std::apply([](auto... field) { return std::array{static_cast<int64_t>(field)...}; },
                       integer_fields(*this));
   }
@@ -88,7 +91,7 @@ struct Options {
                     self.input_grad, self.weight_grad, self.bias_grad, self.default_workspace,
                     self.block_rows, self.sums_classes, self.corrects_sample, self.needs_correct,
                     self.sparse, self.has_margins, self.margins_grad, self.scale_grad,
-                    self.has_lists, self.formula.entropy);
+                    self.has_lists, self.formula.entropy, self.learned_scalar_margins);
   };
 };
 

@@ -23,11 +23,11 @@ std::optional<BlockSizes> common_block_sizes(const at::Tensor& weight, Options o
 
 }  // namespace
 
-int64_t classes_per_range(const at::Tensor& weight, const Options& options) {
+int64_t classes_per_range(int64_t rows, const at::Tensor& weight, const Options& options) {
   const BlockSizes sizes = common_block_sizes(weight, options).value();
   const int64_t bytes =
       std::min(sizes.free_bytes / 2, static_cast<int64_t>(options.workspace_bytes));
-  const int64_t steps = bytes / (options.block_rows * sizes.logit_bytes * kRangeStep);
+  const int64_t steps = bytes / (std::max(rows, kBlockRowStep) * sizes.logit_bytes * kRangeStep);
   return std::max<int64_t>(steps, 1) * kRangeStep;
 }
 
@@ -64,8 +64,7 @@ void plan_schedule(const Group& group, const at::Tensor& weight, Call& call) {
     kept_rows = std::min(kept_rows, cheap + sums_bytes / row_bytes);
   }
   // A branch on symbolic rows would fix them in a trace. Few rows simply make one block.
-  const std::optional<int64_t> rows = call.swept_rows.maybe_as_int();
-  if (rows ? *rows <= kept_rows : sums_bytes > 0 || !is_default) return;
+  if (call.planned_rows && *call.planned_rows <= kept_rows) return;
   if (is_default && group.size() == 1 && sweep.affordable(sums_bytes, weight) < sums_bytes) return;
   options.block_rows = block;
   options.sums_classes = sums_classes;

@@ -16,7 +16,7 @@ constexpr int64_t kBlockRowStep = 16;  // blocks are whole registers of rows
 // Sets block_rows, which is zero for "keep", and sums_classes. All ranks come to the same plan.
 void plan_schedule(const Group& group, const at::Tensor& weight, Call& call);
 
-// How many classes "sums" takes at a time.
-int64_t classes_per_range(const at::Tensor& weight, const Options& options);
+// How many classes "sums" takes at a time, with a block of this many rows.
+int64_t classes_per_range(int64_t rows, const at::Tensor& weight, const Options& options);
 
 }  // namespace torch_ext::fc_softmax

@@ -91,9 +91,9 @@ class Forward {
   void finish_in_blocks(const LayerGrads& grads) const {
     const at::Tensor& weight = shard_.layer().weight;
     const bool sums_classes = options_.sums_classes && shard_.columns() > 0;
-    int64_t range = shard_.columns();
-    if (sums_classes) range = std::min(range, classes_per_range(weight, options_));
     const int64_t longest = std::min(options_.block_rows, batch_.input.size(0));
+    int64_t range = shard_.columns();
+    if (sums_classes) range = std::min(range, classes_per_range(longest, weight, options_));
     const at::Tensor kept = allocate_kept(
         shard_.sweep().kept_bytes(longest, range, weight, options_), weight, options_);
     const std::vector<int64_t> bounds = cut_blocks(batch_, options_);
@@ -191,18 +191,19 @@ std::vector<at::Tensor> loss_forward_meta(const at::Tensor& input, const at::Ten
           finished(options.margins_grad, {input.sym_size(0) + 1, kMarginsFields}, wide)};
 }
 
-// What backward is left with where forward has finished the gradients.
+// What backward is left with where forward has finished the gradients. Ignored rows' zeros must not
+// meet the incoming gradient, which is infinite if the caller has divided by a count of zero.
 std::vector<at::Tensor> scale_finished(const Group& group, const Options& options,
                                        const at::Tensor& grad, const at::Tensor& input,
-                                       const Layer& layer, const at::Tensor& sample,
-                                       at::TensorList finished) {
+                                       const at::Tensor& is_ignored, const Layer& layer,
+                                       const at::Tensor& sample, at::TensorList finished) {
   std::vector<at::Tensor> results(kGradPlaces + 1);
   at::Tensor& factor = results.back();
   const at::Tensor& weight_grad = finished[kWeightGrad];
   if (options.reduction == LossReduction::None) {  // only the input's gradient, of this rank's rows
-    factor = dense_as(grad, options.accumulator_dtype()).unsqueeze(1).clone();
+    factor = dense_as(grad, options.accumulator_dtype()).masked_fill(is_ignored, 0).unsqueeze(1);
   } else {
-    factor = gather_incoming(group, options, grad, 0).clone();
+    factor = gather_incoming(group, options, grad, 0).masked_fill(is_ignored.all(), 0);
     if (layer.bias && options.bias_grad) {
       results[kBiasGrad] =
           to_parameter(finished[kBiasGrad].mul(factor), *layer.bias, sample, options);
@@ -322,11 +323,13 @@ std::vector<at::Tensor> loss_backward(const at::Tensor& grad, const at::Tensor& 
   const Layer layer{weight, bias, class_weight};
   const Sample sample = unpadded({output(kSample), output(kCorrection, options.corrects_sample)},
                                  weight.size(0), options);
-  if (options.block_rows > 0) {
-    return scale_finished(group, options, grad, input, layer, sample.classes,
-                          saved.slice(kFinished - kGatheredInput));
-  }
   const bool gathers = gathers_rows(group, options);
+  if (options.block_rows > 0) {
+    const bool covers_ranks = gathers && options.reduction != LossReduction::None;
+    const at::Tensor targets = covers_ranks ? output(kGatheredTargets) : target;
+    return scale_finished(group, options, grad, input, targets.eq(options.ignore_index), layer,
+                          sample.classes, saved.slice(kFinished - kGatheredInput));
+  }
   const Batch batch{gathers ? output(kGatheredInput) : input,
                     gathers ? output(kGatheredTargets) : target.contiguous(),
                     output(kGatheredMargins, options.has_margins)};

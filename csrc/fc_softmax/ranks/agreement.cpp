@@ -170,8 +170,9 @@ void check_calls(const Declaration& declaration, c10::ArrayRef<Header> headers) 
                 first.best_count, " and ", header.best_count, ". Pass the same k on all ranks");
     TORCH_CHECK(
         header.settings == first.settings, differ(), "options, sizes, dtype, autocast, ",
-        "training or gradient mode, or under max_rows in whether they need any gradient, in which "
-        "layers are frozen, their workspace_mib or the length of their lists of ids. ",
+        "training or gradient mode, in whether a learned margin is a scalar (give that no "
+        "dimension), or under max_rows in whether they need any gradient, in which layers are "
+        "frozen, their workspace_mib or the length of their lists of ids. ",
         kTogether);
     TORCH_CHECK(!options.replicated_input || header.rows == first.rows, kHead,
                 "with replicated_input=True every rank must pass the same rows, but rank 0 has ",
