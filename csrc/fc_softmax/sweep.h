@@ -70,10 +70,11 @@ struct LayerGrads {
 
 // What the planner needs to know of a device.
 struct BlockSizes {
-  int64_t logit_bytes;  // of one kept logit, with a share of all else that grows with them
-  int64_t free_bytes;   // kept logits up to this size are not worth saving
-  int64_t rows;         // a block of this many runs at full speed
-  int64_t least_rows;   // with fewer, recomputing the logits is quicker
+  int64_t logit_bytes;    // of one kept logit, with a share of all else that grows with them
+  int64_t free_bytes;     // kept logits up to this size are not worth saving
+  int64_t rows;           // a block of this many runs at full speed
+  int64_t least_rows;     // with fewer, recomputing the logits is quicker
+  int64_t row_bytes = 0;  // what a row takes beside its logits, if that counts toward free_bytes
 };
 
 // Each row's largest logits and their columns, best first. A listed class has -inf. Those of

@@ -90,11 +90,12 @@ void write_gradient(const Plan<Gemm>& plan, const Vectors<A>& vectors, c10::Arra
           for (size_t part = 1; part < parts.size(); ++part) {
             add_scaled(sums, parts[part].vector(index), A(1), width);
           }
+          const A* vector = normalized ? vectors.vector(index) : nullptr;
+          Vec<A> projection(0);
           if (normalized) {  // which drops the radial part
-            const A* vector = vectors.vector(index);
             const A scale = *vectors.scale(index);
             const A radial = dot(vector, sums, width);
-            if (!is_clamped(scale)) add_scaled(sums, vector, -radial * scale * scale, width);
+            if (!is_clamped(scale)) projection = Vec<A>(-radial * scale * scale);
             if (out.margins != nullptr) {
               const int64_t row = problem.source_row(index);
               out.margins[row].scale +=
@@ -103,7 +104,9 @@ void write_gradient(const Plan<Gemm>& plan, const Vectors<A>& vectors, c10::Arra
           }
           T* to = matrix.row<T>(index);
           for_each_step<kLanes<A>>(features, [&](int64_t at, int64_t lanes) {
-            const Vec<A> values = Vec<A>::loadu(sums + at) * factor;
+            Vec<A> values = Vec<A>::loadu(sums + at);
+            if (normalized) values = at::vec::fmadd(Vec<A>::loadu(vector + at), projection, values);
+            values *= factor;
             store_narrowed(out.accumulates ? values + load_widened(to + at, lanes) : values,
                            to + at, lanes);
           });

@@ -8,6 +8,8 @@
 // that share their gradient sums for the inner axis, and at last there are fewer workers.
 #pragma once
 
+#include <unistd.h>
+
 #include "cpu/parallel.h"
 #include "fc_softmax/cpu/kernels.h"
 #include "fc_softmax/cpu/memory.h"
@@ -89,10 +91,13 @@ class Plan {
     const int64_t threads =
         std::clamp<int64_t>(work / kMultiplicationsPerThread, 1, at::get_num_threads());
     const int64_t longest = longest_block(threads);
-    rows.block = std::min(phase == Phase::Forward ? kForwardRowBlock : kBackwardRowBlock, longest);
+    const int64_t cached = cached_class_block();
+    rows.block = std::min(phase == Phase::Forward ? kForwardTileLogits / cached : kBackwardRowBlock,
+                          longest);
     // Blocks are evened out, as a short last one would have no time to prefetch the next.
     if (rows.count > rows.block) rows.block = even_block(rows, rows.blocks());
-    classes.block = class_block > 0 ? class_block : choose_class_block(threads, longest);
+    classes.block =
+        class_block > 0 ? class_block : choose_class_block(threads, std::min(longest, cached));
     tile_stride = stride_for(classes.block);
     worker_bytes_ = worker_bytes(phase, rows.block, classes.block);
     const int64_t affordable = std::max<int64_t>(problem.scratch_bytes / worker_bytes_, 1);
@@ -182,13 +187,25 @@ class Plan {
     return block;
   }
 
+  int64_t cached_class_block() const {
+    static const int64_t cache_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+    const int64_t fitting = cache_bytes / int64_t{sizeof(A)} / (width + kTileValuesPerClass);
+    return std::clamp(fitting / kCachedClassStep * kCachedClassStep, kMinCachedClassBlock,
+                      kMaxClassBlock);
+  }
+
   int64_t choose_class_block(int64_t threads, int64_t longest) const {
     if (uses_gemv) {
       const int64_t fitting = kGemvBlockBytes / std::max<int64_t>(width * sizeof(A), 1);
       longest = std::clamp(fitting / kBlockStep * kBlockStep, kBlockStep, longest);
     }
     const int64_t blocks = ceil_div(classes.count, longest);
-    return even_block(classes, classes.is_outer ? round_up(blocks, threads) : blocks);
+    if (!classes.is_outer) return even_block(classes, blocks);
+    int64_t block = even_block(classes, round_up(blocks, threads));
+    const auto idle = [&] { return round_up(classes.count, block * threads) - classes.count; };
+    while (block > kMinBalancedBlock && idle() > classes.count / kClassesPerIdle)
+      block -= kBlockStep;
+    return block;
   }
 
   int64_t worker_bytes_;

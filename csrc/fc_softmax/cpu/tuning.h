@@ -9,10 +9,20 @@ namespace torch_ext::fc_softmax {
 // A tile is a block of rows by a block of classes. Forward's stays in the first-level cache. In
 // backward the rows are the K of the classes' GEMM, so more of them save passes over its sums.
 constexpr int64_t kMaxClassBlock = 192;
-constexpr int64_t kForwardRowBlock = 48;
+constexpr int64_t kForwardTileLogits = 48 * kMaxClassBlock;
 constexpr int64_t kBackwardRowBlock = 192;
 constexpr int64_t kBlockStep = 16;  // blocks are whole registers of any instruction set
 constexpr int64_t kMinBlock = 32;   // blocks shrink to save memory, but shorter GEMMs are too slow
+
+// A block of classes should fit the second-level cache. Each class takes its vector there, and this
+// many values of backward's tile, of the kept tiles and of the rows that pass through.
+constexpr int64_t kTileValuesPerClass = 4 * kBackwardRowBlock;
+// Below this, the rows would pass by more often than the cache makes up for.
+constexpr int64_t kMinCachedClassBlock = 96;
+constexpr int64_t kCachedClassStep = 48;  // whole microkernels, along the classes and across them
+// Threads take whole blocks of classes, which shrink until the shares are this even.
+constexpr int64_t kClassesPerIdle = 32;
+constexpr int64_t kMinBalancedBlock = 64;
 
 // The microkernel's sums, rows x registers, leave a few of the 16 or 32 registers for operands.
 constexpr int64_t kMicroRows = 6;
@@ -39,11 +49,11 @@ constexpr int64_t kMinBfloat16Features = 16;
 constexpr int64_t kMinKeptFeatures = 48;
 
 // For the planner. Each block of rows reads the weight twice and its gradient once, which the GEMMs
-// hide from this many rows on. With the padding of what is kept, that is less than 256 rows'
-// logits.
-constexpr int64_t kRowsPerBlock = 240;
+// hide from this many rows on.
+constexpr int64_t kRowsPerBlock = 256;
 constexpr int64_t kLeastRowsPerBlock = 96;
 constexpr int64_t kFreeKeptBytes = 16 << 20;
+constexpr int64_t kRowCopies = 4;  // as operands, and as the sums of their gradient
 
 // Less than this is done before another thread has started.
 constexpr int64_t kMultiplicationsPerThread = 400'000;

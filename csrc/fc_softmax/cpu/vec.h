@@ -38,13 +38,12 @@ TE_HOST_DEVICE auto fold_each(const Source& source, const Combine& combine) {
 template <class A, class Term>
 TE_HOST_DEVICE A sum_registers(int64_t count, const Term& term) {
   Vec<A> sum(0);
-  Vec<A> other(0);
+  const auto pair = [&](int64_t at) { return term(at) + term(at + kLanes<A>); };
   int64_t at = 0;
-  for (; at + kLanes<A> < count; at += 2 * kLanes<A>) {
-    sum += term(at);
-    other += term(at + kLanes<A>);
-  }
-  sum += at < count ? other + term(at) : other;
+  // Four terms at a time, as each addition to `sum` has to wait for the last.
+  for (; at + 3 * kLanes<A> < count; at += 4 * kLanes<A>)
+    sum += pair(at) + pair(at + 2 * kLanes<A>);
+  for (; at < count; at += kLanes<A>) sum += term(at);
 #pragma GCC unroll 4
   for (int64_t left = kLanes<A>; left > 1; left /= 2) {
     const auto [even, odd] = at::vec::deinterleave2(sum, sum);

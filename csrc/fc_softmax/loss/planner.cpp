@@ -50,11 +50,14 @@ void plan_schedule(const Group& group, const at::Tensor& weight, Call& call) {
   const int64_t room = is_default ? cap : cap - sums_bytes;
   // Label smoothing's term is no multiple of the exponentials' sums.
   const bool sums_classes = is_frozen && options.formula.label_smoothing == 0;
-  const int64_t free_rows = sizes->free_bytes / row_bytes;
-  int64_t block = sums_classes ? std::min(kFrozenBlockFactor * sizes->rows,
-                                          room / (sizes->logit_bytes * kRangeStep))
-                               : std::min(std::max(sizes->rows, free_rows), room / row_bytes);
-  block = block / kBlockRowStep * kBlockRowStep;
+  const int64_t free_rows = sizes->free_bytes / (row_bytes + sizes->row_bytes);
+  const int64_t wanted = sums_classes
+                             ? std::min(kFrozenBlockFactor * sizes->rows,
+                                        sizes->free_bytes / std::max<int64_t>(sizes->row_bytes, 1))
+                             : free_rows;
+  const int64_t fitting = room / (sums_classes ? sizes->logit_bytes * kRangeStep : row_bytes);
+  const int64_t block =
+      std::min(std::max(sizes->rows, wanted), fitting) / kBlockRowStep * kBlockRowStep;
   if (block < sizes->least_rows || sums_bytes > kSumsPerWorkspace * cap) return;
 
   // A cap that holds all logits asks for no saving.

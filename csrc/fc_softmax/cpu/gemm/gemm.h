@@ -22,6 +22,8 @@ void microkernel(const GemmShape& shape, const A* a, const A* b, A* c, Prefetche
   V sums[kRows * kRegisters];
 #pragma GCC unroll 24
   for (V& sum : sums) sum = V(0);
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i) __builtin_prefetch(c + i * shape.c_stride, /*for writing*/ 1);
   const int64_t a_stride = shape.a_stride;
   for (int64_t left = shape.k; left > 0; --left) {
     __builtin_prefetch(ahead.first, 0, 2);

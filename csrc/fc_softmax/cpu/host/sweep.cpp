@@ -74,11 +74,12 @@ class CpuSweep final : public Sweep {
 
   std::optional<BlockSizes> block_sizes(const at::Tensor& weight,
                                         const Options& options) const override {
-    const c10::SymInt features = weight.sym_size(1);
+    const int64_t features = weight.sym_size(1).guard_int(__FILE__, __LINE__);
     if (features < kMinKeptFeatures) return std::nullopt;
     // Not by this CPU's instructions, as ranks on unlike machines have to agree.
     const auto logit_bytes = static_cast<int64_t>(c10::elementSize(options.accumulator_dtype()));
-    return BlockSizes{logit_bytes, kFreeKeptBytes, kRowsPerBlock, kLeastRowsPerBlock};
+    return BlockSizes{logit_bytes, kFreeKeptBytes, kRowsPerBlock, kLeastRowsPerBlock,
+                      kRowCopies * features * logit_bytes};
   }
 
   int64_t affordable(int64_t bytes, const at::Tensor& /*weight*/) const override { return bytes; }
