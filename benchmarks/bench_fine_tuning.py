@@ -1,13 +1,14 @@
 """A whole fine-tuning step of a language model with `fuse_lm_head`, beside the stock model's.
 
 The model has the shape of SmolLM2-135M or of Gemma 3 270M, and random weights. A step is forward,
-backward and fused AdamW under bfloat16 autocast. After a short step to warm up, the time is that
-of one step on the CPU, and of the fastest of six on a GPU. Memory is the peak that a step adds to
-the weights and the optimizer's state.
+backward and fused AdamW: in float32 on a CPU, and under bfloat16 autocast on a GPU. After a short
+step to warm up, the two models take turns, and the time is the median of three steps, or of seven
+on a GPU. Memory is the peak that a step adds to the weights and the optimizer's state.
 """
 
 import copy
 import functools
+import statistics
 import warnings
 from typing import Any
 
@@ -80,7 +81,7 @@ class Job:
         self.step(ids[:1, :8])  # makes the optimizer's state
 
     def step(self, ids: Tensor) -> None:
-        with torch.autocast(self.device, torch.bfloat16):
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.device != "cpu"):
             loss = self.model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         self.optimizer.step()
@@ -96,10 +97,9 @@ def measure(shape: str, trained: str, sequences: int, device: str) -> None:
     ours = Job(te.fuse_lm_head(make_model(shape, trained, device)), ids)
     stock = Job(make_model(shape, trained, device), ids)
     mib = [peak_bytes(job.timed_step, device) >> 20 for job in (ours, stock)]
-    if device != "cpu":
-        for job in (ours, stock) * 5:
-            job.timed_step()
-    seconds = [min(job.seconds) for job in (ours, stock)]
+    for job in (ours, stock) * (2 if device == "cpu" else 6):
+        job.timed_step()
+    seconds = [statistics.median(job.seconds) for job in (ours, stock)]
     gap = max(abs(a / b - 1) for a, b in zip(ours.losses, stock.losses, strict=True))
     print_row([shape, trained, *seconds, seconds[1] / seconds[0], *mib, gap])
 

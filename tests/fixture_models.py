@@ -36,6 +36,8 @@ def make_head(**options):
 
 
 class EveryOp(nn.Module):
+    """Its outputs may only grow at the end, as earlier versions' files have the first ones."""
+
     def __init__(self):
         super().__init__()
         self.head = make_head(label_smoothing=0.1, z_loss=0.01, softcap=3.0)
@@ -64,6 +66,13 @@ class EveryOp(nn.Module):
             te.maximum_grad(x, y, x, "split"),
         ]:
             outputs += [first, second]
+        scale, margins = x.sum().abs() + 1, x[:, 0] / 4
+        outputs += [
+            te.fc_log_probs(x, self.head.weight, target, temperature=0.5).log_probs,
+            self.head.log_probs(x, target).logsumexp,
+            self.head.target_rank(x, target),
+            te.fc_softmax_loss(x, self.head.weight, target, cosine_scale=scale, arc_margin=margins),
+        ]
         return outputs
 
 

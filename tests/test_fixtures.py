@@ -43,13 +43,14 @@ def test_checkpoint_of_two_ranks_loads_on_one_and_three(version):
 
 
 def run_every_op(rank, size, version):
-    def results(model):
+    def results(model, count=None):
         x = ramp(3, FEATURES).requires_grad_()
-        outputs = model(x, torch.tensor([4, 0, 1]))
+        outputs = model(x, torch.tensor([4, 0, 1]))[:count]
         total = sum(output.square().sum() for output in outputs)
         return outputs, torch.autograd.grad(total, [x, *model.parameters()])
 
-    assert_close(results(torch.jit.load(FIXTURES / version / "every_op.pt")), results(EveryOp()))
+    stored = results(torch.jit.load(FIXTURES / version / "every_op.pt"))
+    assert_close(stored, results(EveryOp(), len(stored[0])))
 
 
 @needs_torchscript

@@ -23,7 +23,7 @@ from torch_ext._scatter import scatter
 from torch_ext._shards.gather import full_state_dict
 from torch_ext._shards.wrappers import exclude_from_ddp
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ChannelShuffle",
     "DistributedFCSoftmax",
