@@ -45,7 +45,6 @@ class Case:
 
 CPU_SIDE = 2048  # of the square product that gives the floor
 DESIGN_SHAPES = [(1024, 64, 100_000), (512, 128, 200_000), (256, 512, 100_000), (2048, 768, 32_000)]
-ARCFACE_CASES = [Case(512, 128, 200_000, "arcface"), Case(256, 512, 100_000, "arcface")]
 CPU_CASES = [
     Case(64, 64, 1000),
     *(Case(*shape) for shape in DESIGN_SHAPES),
@@ -53,7 +52,8 @@ CPU_CASES = [
     Case(4096, 128, 30_011),
     Case(333, 515, 70_001),
     Case(512, 128, 200_000, "peaked"),
-    *ARCFACE_CASES,
+    Case(512, 128, 200_000, "arcface"),
+    Case(256, 512, 100_000, "arcface"),
     Case(512, 128, 200_000, precision="bfloat16"),
     Case(512, 128, 200_000, precision="autocast"),
     Case(256, 512, 100_000, precision="bfloat16"),
@@ -217,6 +217,9 @@ def run_cases(cases: list[Case], device: str) -> None:
 
 def run(device: str, quick: bool) -> None:
     cases = GPU_CASES if device == "cuda" else CPU_CASES
+    if device == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        # The peers' bfloat16 products would run at a few percent of the float32 rate.
+        cases = [case for case in cases if case.precision == "float32"]
     run_cases(cases[:2] if quick else cases, device)
 
 

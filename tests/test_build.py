@@ -215,8 +215,10 @@ subprocess.run(sys.argv[1:], cwd="/", env={**os.environ, "PYTHONPATH": ""}, chec
 PRINT_REQUIREMENT = f"""
 import runpy, sys, types
 names = dict(setup=lambda **options: print(*options["install_requires"]), build_ext=object)
+names["bdist_wheel"] = object
 stand_in = types.SimpleNamespace(Extension=lambda *_, **__: None, **names)
-sys.modules["setuptools"] = sys.modules["setuptools.command.build_ext"] = stand_in
+for module in "", ".command.bdist_wheel", ".command.build_ext":
+    sys.modules["setuptools" + module] = stand_in
 runpy.run_path("{CHECKOUT}/setup.py")
 """
 

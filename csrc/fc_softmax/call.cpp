@@ -1,6 +1,5 @@
 #include "fc_softmax/call.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
@@ -17,12 +16,12 @@ at::Tensor stack_margins(const char* op, const at::Tensor& input, const c10::Sym
   const auto wide = input.options().dtype(options.accumulator_dtype());
   const auto column = [&](const char* name, const MaybeTensor& tensor, double number,
                           bool is_scale) {
-    if (!tensor) return at::full_symint({rows + 1}, number, wide);
+    if (!tensor) return at::constant_pad_nd_symint(at::full({1}, number, wide), {rows, 0});
     const bool is_scalar = check_margin(op, name, *tensor, input, /*may_vary=*/!is_scale);
     if (is_scalar && !is_scale && needs_autograd(*tensor)) ++options.learned_scalar_margins;
     at::Tensor values = tensor->to(wide, /*non_blocking=*/input.is_cuda()).flatten();
     if (is_scale) values = values.div(given.temperature);
-    return is_scalar ? at::cat({values.detach().expand_symint({rows}), values})
+    return is_scalar ? at::constant_pad_nd_symint(values, {rows, 0})
                      : at::constant_pad_nd(values, {0, 1});
   };
   const double scale = given.cosine_scale.value_or(1) / given.temperature;
@@ -152,8 +151,8 @@ at::Tensor unflatten_rows(const at::Tensor& tensor, const at::Tensor& input) {
   return tensor.view_symint(shape);
 }
 
-at::Tensor without_scalars(const MaybeTensor& margins) {
-  return margins ? margins->slice(0, 0, -1).clone(at::MemoryFormat::Contiguous) : at::Tensor();
+at::Tensor margins_by_row(const MaybeTensor& margins) {
+  return margins ? margins->slice(0, 0, -1).add(margins->select(0, -1)).contiguous() : at::Tensor();
 }
 
 }  // namespace torch_ext::fc_softmax

@@ -23,7 +23,7 @@ struct Call {
   Options options;
   at::Tensor input;  // [rows, features]
   // [rows + 1] Margins, if any of them is a tensor. The last row has those that are scalars, and
-  // gets their gradient.
+  // gets their gradient. The other rows have zeros in their place.
   MaybeTensor margins;
   MaybeTensor lists;  // [rows, any number] of int64: class ids, or kNoClass
   c10::SymInt rank_rows;
@@ -42,8 +42,8 @@ at::Tensor flatten_rows(const at::Tensor& tensor, int64_t trailing);
 // And back.
 at::Tensor unflatten_rows(const at::Tensor& tensor, const at::Tensor& input);
 
-// The rows' part of Call::margins, contiguous and no view of it.
-at::Tensor without_scalars(const MaybeTensor& margins);
+// Each row's Margins, from Call::margins.
+at::Tensor margins_by_row(const MaybeTensor& margins);
 
 // Conservative analysis keeps TorchScript from dropping or reordering the collectives inside.
 template <class Function>

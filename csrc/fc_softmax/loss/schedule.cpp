@@ -259,7 +259,7 @@ std::vector<at::Tensor> loss_forward(
   const Declaration declaration{kLossOp, options, weight, shard_record.value_or(at::Tensor()),
                                 rank_rows.expect_int()};
   const Batch batch =
-      share_rows(group, declaration, {input, target.contiguous(), without_scalars(margins)});
+      share_rows(group, declaration, {input, target.contiguous(), margins_by_row(margins)});
   check_rows(kLossOp, batch, options);
 
   const auto wide = weight.options().dtype(options.accumulator_dtype());

@@ -58,7 +58,7 @@ std::vector<at::Tensor> log_probs_forward(const at::Tensor& input, const at::Ten
   const Group group(group_name);
   const Batch batch =
       share_listed_rows(kLogProbsOp, group, options, weight, shard_record, rank_rows,
-                        {.input = input, .margins = without_scalars(margins), .lists = ids});
+                        {.input = input, .margins = margins_by_row(margins), .lists = ids});
   const Shard shard(group, options, {weight, bias});
   const at::Tensor kept = allocate_kept(std::move(kept_bytes), weight, options);
   Pass pass = shard.start(Phase::Forward, batch, kept);

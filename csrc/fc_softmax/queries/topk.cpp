@@ -56,7 +56,7 @@ std::tuple<at::Tensor, at::Tensor> topk(const at::Tensor& input, const at::Tenso
   const Group group(group_name);
   const Batch batch = share_listed_rows("topk", group, options, weight, shard_record, rank_rows,
                                         {.input = input,
-                                         .margins = without_scalars(margins),
+                                         .margins = margins_by_row(margins),
                                          .lists = exclude.value_or(at::Tensor())});
   Pass pass = Shard(group, options, {weight, bias}).start(Phase::Forward, batch);
   leave_out_lists(group, batch, pass);
