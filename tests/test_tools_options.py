@@ -1,5 +1,6 @@
 """Heads that sample, have sparse gradients or learn their scale, under the stock tools."""
 
+import gc
 import itertools
 
 import torch
@@ -104,6 +105,13 @@ def learn_the_scale(rank, size, folder):
         model.head = model.head.resized(CLASSES)
         assert_follows(in_ddp(model), alone, sgd, clipper)
 
+    # The last DDP is dropped, and lingers on rank 0.
+    gc.disable()
+    cycle = [in_ddp(model)]
+    cycle.append(cycle)
+    del cycle
+    if rank > 0:
+        gc.collect()
     # A mesh head's optimizer may batch its shards with the scale.
     model, alone = make(init_device_mesh("cpu", (size,)))
     for each in model, alone:

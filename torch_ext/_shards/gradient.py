@@ -15,7 +15,7 @@ from torch_ext._agreement import agree, shard_size
 from torch_ext._dtensors import is_dtensor, to_whole
 from torch_ext._shards import copies
 from torch_ext._shards.mark import Mark, mark_of
-from torch_ext._shards.replicas import live_wrappers
+from torch_ext._shards.replicas import is_beside_ddp
 from torch_ext._shards.saving import forget_saving
 from torch_ext._shards.sparse import GradientSubclass, give_norm, summed_rows
 
@@ -119,7 +119,7 @@ def _claim_gradient(shard: Tensor) -> None:
     grad: Any = shard.grad
     if grad is not None and (mark := mark_of(shard)):
         _convert(grad, mark, _History())
-        if live_wrappers and is_dtensor(grad) and grad.device_mesh.ndim == 1:
+        if is_dtensor(grad) and grad.device_mesh.ndim == 1 and is_beside_ddp(mark):
             from torch_ext._shards import mesh_gradient
 
             mesh_gradient.claim(grad)

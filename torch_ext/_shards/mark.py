@@ -36,6 +36,7 @@ class Mark:
     record: Tensor
     features: int
     averaged: bool = False  # over the ranks of other groups that hold the same classes
+    met_ddp: bool = False
     _has_notes: bool = False
 
     def ranks(self) -> list[int]:

@@ -1,5 +1,6 @@
 """Finds heads of which several groups of ranks hold copies, and that nothing keeps in step."""
 
+import gc
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch.distributed as dist
@@ -19,6 +20,14 @@ def synced_parameters(wrapper: DistributedDataParallel, model: nn.Module) -> dic
     """An ordered set of those that `wrapper` does not ignore under every one of their names."""
     named = model.named_parameters(remove_duplicate=False)
     return {each: None for name, each in named if name not in wrapper.parameters_to_ignore}
+
+
+def is_beside_ddp(mark: Mark) -> bool:
+    """The same on all ranks, though each collects a dropped wrapper at a time of its own."""
+    if live_wrappers and not mark.met_ddp:
+        gc.collect()
+        mark.met_ddp = bool(live_wrappers)
+    return mark.met_ddp
 
 
 def _key(mark: Mark, rank: int) -> str:
@@ -52,6 +61,8 @@ def check_averaged(mark: Mark, optimizer: Optimizer) -> None:
 
 def note_synced_gradient(mark: Mark) -> None:
     """Has the ranks compare the norm of a gradient that DDP has made the same on all of them."""
+    if not is_beside_ddp(mark):
+        return
     for wrapper in live_wrappers:
         if set(mark.ranks()) <= set(dist.get_process_group_ranks(wrapper.process_group)):
             grads = [each.grad for each in synced_parameters(wrapper, wrapper.module)]
