@@ -18,21 +18,26 @@ template <class T>
 using Accumulator =
     std::conditional_t<std::is_same_v<T, c10::Half> || std::is_same_v<T, c10::BFloat16>, float, T>;
 
+template <class T>
+constexpr ScalarType kDtype = c10::CppTypeToScalarType<T>::value;
+
+// Leaves out the floats of 8 bits or fewer, which no kernel takes.
+constexpr bool is_floating(ScalarType dtype) {
+  return dtype == ScalarType::Float || dtype == ScalarType::Double ||
+         dtype == ScalarType::BFloat16 || dtype == ScalarType::Half;
+}
+
+// Calls body(T{}) with the type of `dtype`, if that is one of Types.
+template <class... Types, class Body>
+void dispatch_among(ScalarType dtype, const Body& body) {
+  ((dtype == kDtype<Types> ? body(Types{}) : void()), ...);
+}
+
 // Calls body(T{}). Ops check dtypes first, and name the argument.
 template <class Body>
 void dispatch_floating(ScalarType dtype, const Body& body) {
-  switch (dtype) {
-    case ScalarType::Float:
-      return body(float{});
-    case ScalarType::Double:
-      return body(double{});
-    case ScalarType::BFloat16:
-      return body(c10::BFloat16{});
-    case ScalarType::Half:
-      return body(c10::Half{});
-    default:
-      throw std::logic_error("torch_ext: an unchecked dtype reached a kernel");
-  }
+  if (!is_floating(dtype)) throw std::logic_error("torch_ext: an unchecked dtype reached a kernel");
+  dispatch_among<float, double, c10::BFloat16, c10::Half>(dtype, body);
 }
 
 // Calls body(T{}) with the type of `dtype`, which must be one that is computed in A.

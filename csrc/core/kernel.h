@@ -25,6 +25,10 @@ constexpr Isa kIsa = Isa::CPU_CAPABILITY;
 
 constexpr int64_t kCacheLine = 64;  // a CPU's, in bytes
 
+// Kernels list dimensions from the innermost out, with neighbours merged where strides allow. This
+// is the most that one takes. Tensors with more are copied first.
+constexpr int kMaxDims = 8;
+
 struct CudaContext {
   CUstream_st* stream;
   int multiprocessors;

@@ -1,8 +1,9 @@
-// From run-time values and dtypes to constants and types, so that formulas fold and loops
-// vectorise.
+// From run-time values to constants, so that formulas fold and loops vectorise.
 #pragma once
 
-#include "core/dtype.h"
+#include <type_traits>
+
+#include "core/kernel.h"
 
 namespace torch_ext {
 
@@ -13,15 +14,6 @@ using Constant = std::integral_constant<decltype(kValue), kValue>;
 template <auto... kValues, class Value, class Body>
 TE_HOST_DEVICE void specialise(Value value, const Body& body) {
   ((value == kValues ? body(Constant<kValues>{}) : void()), ...);
-}
-
-template <class T>
-constexpr ScalarType kDtype = c10::CppTypeToScalarType<T>::value;
-
-// Calls body(T{}) with the type of `dtype`, if that is one of Types.
-template <class... Types, class Body>
-void dispatch_among(ScalarType dtype, const Body& body) {
-  ((dtype == kDtype<Types> ? body(Types{}) : void()), ...);
 }
 
 }  // namespace torch_ext

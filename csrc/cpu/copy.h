@@ -2,7 +2,6 @@
 // A line is one pass of the innermost loop.
 #pragma once
 
-#include "core/dims.h"
 #include "cpu/simd.h"
 
 namespace torch_ext::cpu::inline CPU_CAPABILITY {

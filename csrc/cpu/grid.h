@@ -3,9 +3,9 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
-#include "core/dims.h"
 #include "core/kernel.h"
 
 namespace torch_ext::cpu::inline CPU_CAPABILITY {
@@ -17,9 +17,7 @@ constexpr Extents kOnes{1, 1, 1, 1, 1, 1, 1, 1};
 constexpr Order kMemoryOrder{0, 1, 2, 3, 4, 5, 6, 7};
 
 inline int64_t product(int dims, const int64_t* values) {
-  int64_t count = 1;
-  for (int dim = 0; dim < dims; ++dim) count *= values[dim];
-  return count;
+  return std::accumulate(values, values + dims, int64_t{1}, std::multiplies());
 }
 
 // The strides of a dense array that lacks the dimensions in the bit set `skipped`, and its size.
@@ -62,9 +60,7 @@ struct Tile {
   Extents origin, extents;
 
   int64_t offset(const int64_t* strides) const {
-    int64_t sum = 0;
-    for (int dim = 0; dim < dims; ++dim) sum += origin[dim] * strides[dim];
-    return sum;
+    return std::inner_product(strides, strides + dims, origin.begin(), int64_t{0});
   }
 };
 

@@ -2,8 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "core/dims.h"
-#include "core/specialise.h"
+#include "core/dtype.h"
 
 namespace torch_ext {
 namespace minmax {

@@ -29,10 +29,9 @@ bool splits_ties(const char* op, std::string_view ties) {
 
 void check_dtype(const char* op, const char* name, const Tensor& tensor) {
   const ScalarType dtype = tensor.scalar_type();
-  const bool supported =
-      dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf ||
-      (c10::isIntegralType(dtype, /*includeBool=*/true) && !c10::isBarebonesUnsignedType(dtype));
-  TORCH_CHECK(supported, op, ": ", name,
+  const bool is_integer =
+      c10::isIntegralType(dtype, /*includeBool=*/true) && !c10::isBarebonesUnsignedType(dtype);
+  TORCH_CHECK(is_floating(dtype) || is_integer, op, ": ", name,
               " must be float16, bfloat16, float32, float64, bool, uint8 or a signed integer, got ",
               dtype);
 }

@@ -13,9 +13,7 @@ namespace torch_ext::scattering {
 template <bool kWithIntegers, class Body>
 void dispatch_computed(ScalarType dtype, const Body& body) {
   if (dtype == ScalarType::Double) return body(double{});
-  if (dtype == ScalarType::Float || dtype == ScalarType::Half || dtype == ScalarType::BFloat16) {
-    return body(float{});
-  }
+  if (is_floating(dtype)) return body(float{});
   if constexpr (kWithIntegers) body(int64_t{});
 }
 

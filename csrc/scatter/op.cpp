@@ -62,11 +62,6 @@ void check_like(const Tensor& tensor, const char* name, const Tensor& input) {
               " on ", tensor.device());
 }
 
-bool is_floating(ScalarType dtype) {
-  return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kHalf ||
-         dtype == at::kBFloat16;
-}
-
 void check_dtype(ScalarType dtype, Mode mode) {
   TORCH_CHECK_TYPE(is_floating(dtype) || dtype == at::kLong || dtype == at::kInt ||
                        dtype == at::kShort || dtype == at::kChar || dtype == at::kByte ||
