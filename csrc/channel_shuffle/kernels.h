@@ -1,3 +1,4 @@
+// Output channel `member * groups + group` is channel `group * group_size + member` of the inputs.
 #pragma once
 
 #include "core/kernel.h"

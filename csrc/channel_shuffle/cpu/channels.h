@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "channel_shuffle/math.h"
+#include "channel_shuffle/kernels.h"
 #include "cpu/copy.h"
 #include "cpu/interleave.h"
 
@@ -71,7 +71,7 @@ inline void copy_channels(const CpuArgs& args, const Job& job, Span of_groups, S
           };
           copy(loops, args.element_bytes,
                address(output, members.begin * args.groups + groups.begin - output_start),
-               address(input, source_of(args, members.begin, groups.begin) - input_start),
+               address(input, groups.begin * args.group_size + members.begin - input_start),
                job.streams);
         });
         input_start += input.channels;

@@ -17,13 +17,6 @@ bool needs_staging(const CpuArgs& args, const View& input) {
   return transposed_dim(kDims, input.strides) == args.channel_dim;
 }
 
-// As parallel_for() measures it. Short or strided lines take about twice as long as others.
-int64_t work_of(const CpuArgs& args, int64_t bytes) {
-  const bool plain = args.channel_dim > 0 && args.inputs[0].strides[0] == 1 &&
-                     args.sizes[0] * args.element_bytes >= 4 * kRegisterBytes;
-  return (plain ? 2 : 4) * bytes;
-}
-
 Extents choose_tile(const CpuArgs& args, int64_t bytes) {
   Extents tile = kOnes;
   bool whole_channels = args.channel_dim == 0;
@@ -38,7 +31,7 @@ Extents choose_tile(const CpuArgs& args, int64_t bytes) {
   const int64_t plane_bytes = product(args.channel_dim, args.sizes) * args.element_bytes;
   int64_t capacity =
       whole_channels ? kRevisitedTileBytes : std::max(kTileBytes, kPlanesPerTile * plane_bytes);
-  if (work_of(args, bytes) >= 2 * kWorkPerThread && at::get_num_threads() > 1) {
+  if (bytes >= kWorkPerThread && at::get_num_threads() > 1) {
     capacity = std::clamp(bytes / (kTilesPerCpuThread * at::get_num_threads()), kSmallestTileBytes,
                           capacity);
   }
@@ -78,7 +71,7 @@ void run(const CpuArgs& whole) {
   const int64_t bytes = product(kDims, whole.sizes) * whole.element_bytes;
   const bool streams = bytes >= kStreamedBytes;
   const Grid tiles(kDims, whole.sizes, choose_tile(whole, bytes));
-  parallel_for(tiles.size(), work_of(whole, bytes), [&](int64_t begin, int64_t end) {
+  parallel_for(tiles.size(), /*work=*/2 * bytes, [&](int64_t begin, int64_t end) {
     std::vector<CacheLine> buffers[2];
     for (int64_t index = begin; index < end; ++index) {
       const Tile tile = tiles[index];

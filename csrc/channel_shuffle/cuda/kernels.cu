@@ -1,7 +1,7 @@
 // Each thread gathers 16 bytes of an output and stores them at once. The pattern repeats with every
 // tile of rows, so a thread works out its sources once and uses them on several tiles.
 #include "channel_shuffle/cuda/tuning.h"
-#include "channel_shuffle/math.h"
+#include "channel_shuffle/kernels.h"
 #include "core/cuda_helpers.h"
 #include "core/divider.h"
 #include "core/dtype.h"
@@ -27,7 +27,13 @@ __device__ __forceinline__ void move_packs(const Launch& launch, int part, int64
   const Output& output = args.outputs[part];
   const auto source_at = [&](int64_t channel) {
     const auto [member, group] = launch.groups.divide(output.first_channel + channel);
-    return source_of(args, member, group);
+    return group * args.group_size + member;
+  };
+  // The source of the next output channel, without a division.
+  const auto next_source = [&](int64_t source) {
+    const int64_t channels = args.inputs[0].channels + args.inputs[1].channels;
+    source += args.group_size;
+    return source < channels ? source : source - channels + 1;
   };
   auto [planes, word] = launch.plane.divide(at);
   auto [row, channel] = launch.channels[part].divide(planes);
@@ -38,9 +44,10 @@ __device__ __forceinline__ void move_packs(const Launch& launch, int part, int64
   Pack<Word> packs[kTilesPerThread];
 #pragma unroll
   for (int i = 0; i < kSize; ++i) {
-    const InputChannel place = locate(args, source);
-    const Input& input = args.inputs[place.input];
-    const char* from = input.data + row * input.row_stride + place.channel * input.channel_stride +
+    const bool second = source >= args.inputs[0].channels;
+    const int64_t input_channel = second ? source - args.inputs[0].channels : source;
+    const Input& input = args.inputs[second];
+    const char* from = input.data + row * input.row_stride + input_channel * input.channel_stride +
                        word * input.plane_stride;
     const int64_t step = launch.tile_rows * input.row_stride;
 #pragma unroll
@@ -51,7 +58,7 @@ __device__ __forceinline__ void move_packs(const Launch& launch, int part, int64
     const bool next_channel = ++word == args.plane;
     const bool next_row = next_channel && ++channel == output.channels;
     word = next_channel ? 0 : word;
-    source = next_row ? first_source : next_channel ? next_source(args, source) : source;
+    source = next_row ? first_source : next_channel ? next_source(source) : source;
     channel = next_row ? 0 : channel;
     row += next_row;
   }
