@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/ScalarType.h>
+
 #include <span>
 
 #include "core/dtype.h"
@@ -19,13 +21,8 @@ struct ReduceRanksArgs {
 };
 TE_DECLARE_CPU_KERNEL(ReduceRanksArgs);
 
-constexpr bool can_reduce(ScalarType dtype) {
-  using enum ScalarType;
-  for (const ScalarType known : {Float, Double, BFloat16, Half, Bool, Char, Short, Int, Long, Byte,
-                                 UInt16, UInt32, UInt64}) {
-    if (dtype == known) return true;
-  }
-  return false;
+inline bool can_reduce(ScalarType dtype) {
+  return is_floating(dtype) || c10::isIntegralType(dtype, /*includeBool=*/true);
 }
 
 // Every rank's gradient in a prod, max or min. A product takes only float32 and float64.

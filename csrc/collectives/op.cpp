@@ -100,83 +100,48 @@ at::Tensor all_reduce_gradient(const at::Tensor& input, const at::Tensor& grad,
   return padded.flatten().narrow_symint(0, 0, count).reshape_symint(input.sym_sizes());
 }
 
-// A reduce-scatter, or else an all-reduce.
-struct Reduce : torch::autograd::Function<Reduce> {
-  static constexpr bool is_traceable = true;
+enum class Kind : uint8_t { ReduceScatter, AllReduce, AllGather, AllToAll };
 
-  static at::Tensor call(const at::Tensor& input, Name op, Name group, bool scatters) {
-    return scatters ? reduce_scatter(input, op, group) : all_reduce(input, op, group);
-  }
-
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, Name op, Name group,
-                            bool scatters) {
-    const Reduction reduction =
-        parse_reduction(scatters ? "reduce_scatter" : "all_reduce", "op", op);
-    context->saved_data["call"] = std::tuple(std::string(op), std::string(group), scatters);
-    if (!is_linear(reduction)) context->save_for_backward({input});
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return call(input, op, group, scatters);
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const auto [op, group, scatters] =
-        context->saved_data["call"].to<std::tuple<std::string, std::string, bool>>();
-    const Reduction reduction = parse_reduction("backward", "op", op);
-    const at::Tensor& grad = grads[0];
-    variable_list input_grads(4);
-    if (!is_linear(reduction)) {
-      const auto gradient = scatters ? blockwise_gradient : all_reduce_gradient;
-      input_grads[0] = gradient(context->get_saved_variables()[0], grad, op, group);
-    } else if (scatters) {
-      const bool is_mean = reduction == Reduction::Mean;
-      input_grads[0] = all_gather(is_mean ? grad.div(Group(group).size()) : grad, group);
-    } else {
-      input_grads[0] = all_reduce(grad, op, group);
-    }
-    return input_grads;
-  }
-};
-
-// An all-gather, or else an all-to-all.
-struct Exchange : torch::autograd::Function<Exchange> {
-  static constexpr bool is_traceable = true;
-
-  static at::Tensor call(const at::Tensor& input, Name group, bool gathers) {
-    return gathers ? all_gather(input, group) : all_to_all(input, group);
-  }
-
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, Name group,
-                            bool gathers) {
-    context->saved_data["call"] = std::tuple(std::string(group), gathers, input.dim() == 0);
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return call(input, group, gathers);
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const auto [group, gathers, is_scalar] =
-        context->saved_data["call"].to<std::tuple<std::string, bool, bool>>();
-    const at::Tensor grad =
-        gathers ? reduce_scatter(grads[0], "sum", group) : all_to_all(grads[0], group);
-    return {is_scalar ? grad.squeeze(0) : grad, {}, {}};
-  }
-};
-
-void register_kernels(torch::Library& library, c10::DispatchKey key) {
-  const auto define = [&](const char* name, auto kernel) {
-    library.impl(name, torch::dispatch(key, kernel));
-  };
-  define("reduce_scatter", [](const at::Tensor& input, Name op, Name group) {
-    return Group(group).reduce_scatter(input, parse_reduction("reduce_scatter", "op", op));
-  });
-  define("all_reduce", [](const at::Tensor& input, Name op, Name group) {
-    return Group(group).all_reduce(input, parse_reduction("all_reduce", "op", op));
-  });
-  define("all_gather",
-         [](const at::Tensor& input, Name group) { return Group(group).all_gather(input); });
-  define("_all_to_all",
-         [](const at::Tensor& input, Name group) { return Group(group).all_to_all(input); });
-  define("_rank_gradients", TORCH_FN(rank_gradients));
+// For the kinds that reduce nothing, `op` is "sum": the reduction in an all-gather's gradient.
+at::Tensor call(const at::Tensor& input, Kind kind, Name op, Name group) {
+  if (kind == Kind::ReduceScatter) return reduce_scatter(input, op, group);
+  if (kind == Kind::AllReduce) return all_reduce(input, op, group);
+  return kind == Kind::AllGather ? all_gather(input, group) : all_to_all(input, group);
 }
+
+struct Collective : torch::autograd::Function<Collective> {
+  static constexpr bool is_traceable = true;
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, Kind kind, Name op,
+                            Name group) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    at::Tensor output = call(input, kind, op, group);
+    context->saved_data["call"] = std::tuple(static_cast<int64_t>(kind), std::string(op),
+                                             std::string(group), input.dim() == 0);
+    if (!is_linear(parse_reduction("forward", "op", op))) context->save_for_backward({input});
+    return output;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const auto [number, op, group, is_scalar] =
+        context->saved_data["call"].to<std::tuple<int64_t, std::string, std::string, bool>>();
+    const auto kind = static_cast<Kind>(number);
+    const Reduction reduction = parse_reduction("backward", "op", op);
+    at::Tensor grad = grads[0];
+    if (!is_linear(reduction)) {
+      const auto gradient = kind == Kind::ReduceScatter ? blockwise_gradient : all_reduce_gradient;
+      grad = gradient(context->get_saved_variables()[0], grad, op, group);
+    } else if (kind == Kind::ReduceScatter) {
+      grad = all_gather(reduction == Reduction::Mean ? grad.div(Group(group).size()) : grad, group);
+    } else if (kind == Kind::AllGather) {
+      grad = reduce_scatter(grad, op, group);
+      if (is_scalar) grad = grad.squeeze(0);
+    } else {
+      grad = call(grad, kind, op, group);  // these two are their own gradients
+    }
+    return {grad, {}, {}, {}};
+  }
+};
 
 }  // namespace
 
@@ -207,22 +172,37 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   }
   library.def("_rank_gradients(Tensor stack, Tensor grad, str op) -> Tensor");
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
-    register_kernels(library, key);
+    const auto define = [&](const char* name, auto kernel) {
+      library.impl(name, torch::dispatch(key, kernel));
+    };
+    define("reduce_scatter", [](const at::Tensor& input, Name op, Name group) {
+      return Group(group).reduce_scatter(input, parse_reduction("reduce_scatter", "op", op));
+    });
+    define("all_reduce", [](const at::Tensor& input, Name op, Name group) {
+      return Group(group).all_reduce(input, parse_reduction("all_reduce", "op", op));
+    });
+    define("all_gather",
+           [](const at::Tensor& input, Name group) { return Group(group).all_gather(input); });
+    define("_all_to_all",
+           [](const at::Tensor& input, Name group) { return Group(group).all_to_all(input); });
+    define("_rank_gradients", TORCH_FN(rank_gradients));
   }
 }
 
 TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
   library.impl("reduce_scatter", [](const at::Tensor& input, Name op, Name group) {
-    return with_autograd<Reduce, Reduce::call>("reduce_scatter", input, op, group, true);
+    return with_autograd<Collective, call>("reduce_scatter", input, Kind::ReduceScatter, op, group);
   });
   library.impl("all_reduce", [](const at::Tensor& input, Name op, Name group) {
-    return with_autograd<Reduce, Reduce::call>("all_reduce", input, op, group, false);
+    return with_autograd<Collective, call>("all_reduce", input, Kind::AllReduce, op, group);
   });
   library.impl("all_gather", [](const at::Tensor& input, Name group) {
-    return with_autograd<Exchange, Exchange::call>("all_gather", input, group, true);
+    return with_autograd<Collective, call>("all_gather", input, Kind::AllGather, Name("sum"),
+                                           group);
   });
   library.impl("_all_to_all", [](const at::Tensor& input, Name group) {
-    return with_autograd<Exchange, Exchange::call>("_all_to_all", input, group, false);
+    return with_autograd<Collective, call>("_all_to_all", input, Kind::AllToAll, Name("sum"),
+                                           group);
   });
 }
 
