@@ -28,11 +28,20 @@ void check_divisible(const char* op, const at::Tensor& input, int64_t ranks) {
       " ranks, but got shape ", input.sym_sizes());
 }
 
-// Keeps autograd and autocast away from the calls into ATen and c10d.
-class PlainTensors {
-  at::AutoDispatchBelowADInplaceOrView no_autograd_;
-  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
-};
+// Calls the transport's `collective` on the staged input, a new output of `shape`, and `args`.
+template <class Method, class... Args>
+at::Tensor run(const Transport* transport, Method collective, const at::Tensor& input,
+               c10::SymIntArrayRef shape, Args... args) {
+  // Keeps autograd and autocast away from the calls into ATen and c10d.
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  if (input.is_meta()) return allocate(shape, input.options());
+  if (transport == nullptr) return allocate(shape, input.options()).copy_(input);
+  const at::Tensor staged = transport->stage(input);
+  at::Tensor output = allocate(shape, staged.options());
+  (transport->*collective)(staged, output, args...);
+  return output.to(input.device());
+}
 
 }  // namespace
 
@@ -45,49 +54,29 @@ Group::Group(std::string_view name) {
 }
 
 at::Tensor Group::all_gather(const at::Tensor& input) const {
-  const PlainTensors plain;
-  std::vector<c10::SymInt> shape = input.sym_sizes().vec();
+  c10::SymDimVector shape(input.sym_sizes());
   if (shape.empty()) shape.emplace_back(1);
   shape[0] *= size_;
-  if (input.is_meta()) return allocate(shape, input.options());
-  if (!transport_) return allocate(shape, input.options()).copy_(input);
-  const at::Tensor staged = transport_->stage(input);
-  const at::Tensor output = allocate(shape, staged.options());
-  transport_->all_gather(staged, output);
-  return output.to(input.device());
+  return run(transport_.get(), &Transport::all_gather, input, shape);
 }
 
 at::Tensor Group::reduce_scatter(const at::Tensor& input, Reduction reduction) const {
-  const PlainTensors plain;
   check_reducible("reduce_scatter", input, reduction);
   check_divisible("reduce_scatter", input, size_);
-  std::vector<c10::SymInt> shape = input.sym_sizes().vec();
+  c10::SymDimVector shape(input.sym_sizes());
   shape[0] /= size_;
-  if (input.is_meta()) return allocate(shape, input.options());
-  if (!transport_) return copy_of(input);
-  const at::Tensor staged = transport_->stage(input);
-  const at::Tensor output = allocate(shape, staged.options());
-  transport_->reduce_scatter(staged, output, reduction);
-  return output.to(input.device());
+  return run(transport_.get(), &Transport::reduce_scatter, input, shape, reduction);
 }
 
 at::Tensor Group::all_reduce(const at::Tensor& input, Reduction reduction) const {
-  const PlainTensors plain;
   check_reducible("all_reduce", input, reduction);
-  if (input.is_meta()) return allocate(input.sym_sizes(), input.options());
-  if (!transport_) return copy_of(input);
-  return transport_->all_reduce(transport_->stage(input), reduction).to(input.device());
+  return run(transport_.get(), &Transport::all_reduce, input, input.sym_sizes(), reduction);
 }
 
 at::Tensor Group::all_to_all(const at::Tensor& input) const {
-  const PlainTensors plain;
   check_divisible("all_to_all", input, size_);
-  if (input.is_meta()) return allocate(input.sym_sizes(), input.options());
-  if (!transport_) return copy_of(input);
-  const at::Tensor staged = transport_->stage(input);
-  const at::Tensor output = allocate(input.sym_sizes(), staged.options());
-  transport_->all_to_all(staged, output);
-  return output.to(input.device());
+  const std::vector<int64_t> equal_parts;
+  return run(transport_.get(), &Transport::all_to_all, input, input.sym_sizes(), equal_parts);
 }
 
 }  // namespace torch_ext

@@ -3,7 +3,6 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
-#include <array>
 #include <climits>
 #include <string>
 #include <utility>
@@ -20,12 +19,6 @@ namespace {
 
 // Up to here one all-gather beats a reduce-scatter and an all-gather.
 constexpr size_t kLatencyBoundBytes = size_t{256} << 10;
-
-c10d::ReduceOp to_reduce_op(Reduction reduction) {
-  using Op = c10d::ReduceOp;
-  constexpr std::array kOps{Op::SUM, Op::AVG, Op::PRODUCT, Op::MAX, Op::MIN};
-  return kOps[static_cast<size_t>(reduction)];
-}
 
 // Whether any backend's own reduction will do. Gloo and NCCL lack some dtypes, round 16-bit floats
 // at every hop, and may lose NaN in max and min.
@@ -94,10 +87,6 @@ void reduce_rows(const at::Tensor& rows, Reduction reduction, const at::Tensor& 
 
 }  // namespace
 
-at::Tensor copy_of(const at::Tensor& input) {
-  return allocate(input.sym_sizes(), input.options()).copy_(input);
-}
-
 Transport::Transport(ProcessGroupPtr group)
     : group_(std::move(group)), rank_(group_->getRank()), ranks_(group_->getSize()) {}
 
@@ -152,37 +141,36 @@ void Transport::reduce_scatter(at::Tensor input, at::Tensor output, Reduction re
   reduce_rows(rows, reduction, output);
 }
 
-at::Tensor Transport::all_reduce(const at::Tensor& input, Reduction reduction) const {
+void Transport::all_reduce(const at::Tensor& input, at::Tensor& output, Reduction reduction) const {
   if (kind(input.device()) == Kind::Shm) {
-    std::vector<at::Tensor> output{allocate(input.sym_sizes(), input.options())};
-    reduce_natively<c10d::AllreduceOptions>(output[0], reduction, [&](auto options) {
+    std::vector<at::Tensor> outputs{output};
+    return reduce_natively<c10d::AllreduceOptions>(output, reduction, [&](auto options) {
       options.sparseIndices = input;  // which shm takes as a separate input, saving a copy
-      return group_->getBackend(at::kCPU)->allreduce(output, options);
+      return group_->getBackend(at::kCPU)->allreduce(outputs, options);
     });
-    return output[0];
   }
   if (prefers_native_all_reduce(input, reduction)) {
-    std::vector<at::Tensor> in_place{copy_of(input)};
-    reduce_natively<c10d::AllreduceOptions>(in_place[0], reduction, [&](const auto& options) {
+    std::vector<at::Tensor> in_place{output.copy_(input)};
+    return reduce_natively<c10d::AllreduceOptions>(output, reduction, [&](const auto& options) {
       return group_->allreduce(in_place, options);
     });
-    return in_place[0];
   }
   const int64_t count = input.numel();
   if (is_latency_bound(input)) {
     const at::Tensor rows = allocate({ranks_, count}, input.options());
-    at::Tensor output = allocate(input.sym_sizes(), input.options());
     all_gather(input, rows);
-    reduce_rows(rows, reduction, output);
-    return output;
+    return reduce_rows(rows, reduction, output);
   }
   const int64_t padding = round_up(count, ranks_) - count;
-  const at::Tensor output = allocate({count + padding}, input.options());
+  if (padding > 0) {
+    output.reset();  // so that both do not take memory at once
+    output = allocate({count + padding}, input.options());
+  }
   const at::Tensor share = output.view({ranks_, -1})[rank_];
   reduce_scatter(padding == 0 ? input : at::constant_pad_nd(flat(input), {0, padding}), share,
                  reduction);
   all_gather(share, output);
-  return output.resize_(input.sizes());
+  output.resize_(input.sizes());
 }
 
 Transport::Kind Transport::kind(c10::Device device) const {
@@ -242,7 +230,7 @@ void Transport::reduce_natively(const at::Tensor& output, Reduction reduction,
   // Not every backend has a mean.
   const bool divides = reduction == Reduction::Mean && kind(output.device()) != Kind::Shm;
   auto options = blocking<Options>();
-  options.reduceOp = to_reduce_op(divides ? Reduction::Sum : reduction);
+  options.reduceOp = kReduceOps[static_cast<size_t>(divides ? Reduction::Sum : reduction)];
   wait_for(call(options));
   if (divides) output.div_(ranks_);
 }

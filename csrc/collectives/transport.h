@@ -10,9 +10,6 @@
 
 namespace torch_ext {
 
-// A new contiguous tensor.
-at::Tensor copy_of(const at::Tensor& input);
-
 // For a group of two or more ranks.
 class Transport {
  public:
@@ -26,7 +23,8 @@ class Transport {
   void all_to_all(const at::Tensor& input, const at::Tensor& output,
                   std::vector<int64_t> parts = {}) const;
   void reduce_scatter(at::Tensor input, at::Tensor output, Reduction reduction) const;
-  at::Tensor all_reduce(const at::Tensor& input, Reduction reduction) const;
+  // It may replace the output by one with room for padding.
+  void all_reduce(const at::Tensor& input, at::Tensor& output, Reduction reduction) const;
 
  private:
   enum class Kind : uint8_t { Shm, Gloo, Other };
