@@ -9,6 +9,7 @@
 #include <tuple>
 #include <utility>
 
+#include "collectives/names.h"
 #include "shm/channel.h"
 #include "shm/connect.h"
 #include "shm/request.h"
@@ -26,8 +27,6 @@ using std::chrono::milliseconds;
 constexpr milliseconds kExitGrace{1000};
 constexpr milliseconds kExceptionGrace{200};
 
-BackendPtr with_shared_memory(const BackendPtr& gloo);
-
 // Whether this thread is inside an `except` or `finally` with an exception. The library does not
 // link to Python, so torch_ext/_groups.py registers an op that tells.
 bool python_is_handling_exception() {
@@ -37,12 +36,9 @@ bool python_is_handling_exception() {
 }
 
 std::optional<Reduction> to_reduction(const c10d::ReduceOp& op) {
-  if (op == c10d::ReduceOp::SUM) return Reduction::Sum;
-  if (op == c10d::ReduceOp::AVG) return Reduction::Mean;
-  if (op == c10d::ReduceOp::PRODUCT) return Reduction::Prod;
-  if (op == c10d::ReduceOp::MAX) return Reduction::Max;
-  if (op == c10d::ReduceOp::MIN) return Reduction::Min;
-  return std::nullopt;
+  const auto found = std::ranges::find(kReduceOps, op.op_);
+  if (found == kReduceOps.end()) return std::nullopt;
+  return static_cast<Reduction>(found - kReduceOps.begin());
 }
 
 // These give no operands for lists that do not match, which leaves the error to Gloo.
@@ -96,10 +92,10 @@ std::function<void()> aborter(const std::shared_ptr<Channel>& channel, const Bac
 // Without a channel, every call goes straight to Gloo.
 class Backend final : public c10d::Backend {
  public:
-  Backend(BackendPtr gloo, std::shared_ptr<Channel> channel)
+  explicit Backend(BackendPtr gloo)
       : c10d::Backend(gloo->getRank(), gloo->getSize()),
         gloo_(std::move(gloo)),
-        channel_(std::move(channel)),
+        channel_(connect_ranks(*gloo_)),
         timeout_(gloo_->getBackendOptions()->timeout) {}
 
   ~Backend() override { sequencer_->close(); }
@@ -113,7 +109,7 @@ class Backend final : public c10d::Backend {
     const bool is_single = tensors.size() == 1 && options.rootTensor == 0;
     return route(
         {Collective::Broadcast, each_alone(is_single ? tensors : Tensors()), {}, options.rootRank},
-        options, [&] { return gloo_->broadcast(tensors, options); });
+        tensors, options, [&] { return gloo_->broadcast(tensors, options); });
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
@@ -121,24 +117,25 @@ class Backend final : public c10d::Backend {
     // c10d has no all-reduce into a new tensor, so Group passes its input in the one spare field.
     if (options.sparseIndices && !operands.empty()) operands[0].blocks = {*options.sparseIndices};
     return route({Collective::AllReduce, std::move(operands), to_reduction(options.reduceOp)},
-                 options, [&] { return gloo_->allreduce(tensors, options); });
+                 tensors, options, [&] { return gloo_->allreduce(tensors, options); });
   }
 
   WorkPtr allreduce_coalesced(Tensors& tensors,
                               const c10d::AllreduceCoalescedOptions& options) override {
     return route({Collective::AllReduce, each_alone(tensors), to_reduction(options.reduceOp)},
-                 options, [&] { return gloo_->allreduce_coalesced(tensors, options); });
+                 tensors, options, [&] { return gloo_->allreduce_coalesced(tensors, options); });
   }
 
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) override {
-    return route({Collective::AllGather, listed(inputs, outputs, size_)}, options,
+    return route({Collective::AllGather, listed(inputs, outputs, size_)},
+                 outputs.empty() ? Tensors() : outputs[0], options,
                  [&] { return gloo_->allgather(outputs, inputs, options); });
   }
 
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
                           const c10d::AllgatherOptions& options) override {
-    return route({Collective::AllGather, {{input, {output}}}}, options, [&] {
+    return route({Collective::AllGather, {{input, {output}}}}, {output}, options, [&] {
       // Gloo takes only concatenated outputs, which SyncBatchNorm knows of "gloo" but not of "shm".
       const bool can_flatten = input.is_contiguous() && output.is_contiguous();
       at::Tensor whole = can_flatten ? output.view(-1) : output;
@@ -149,7 +146,7 @@ class Backend final : public c10d::Backend {
 
   WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::AllgatherOptions& options) override {
-    return route({Collective::AllGather, pairwise(inputs, outputs)}, options,
+    return route({Collective::AllGather, pairwise(inputs, outputs)}, outputs, options,
                  [&] { return gloo_->allgather_into_tensor_coalesced(outputs, inputs, options); });
   }
 
@@ -157,20 +154,22 @@ class Backend final : public c10d::Backend {
                          const c10d::ReduceScatterOptions& options) override {
     return route(
         {Collective::ReduceScatter, listed(outputs, inputs, size_), to_reduction(options.reduceOp)},
-        options, [&] { return gloo_->reduce_scatter(outputs, inputs, options); });
+        outputs, options, [&] { return gloo_->reduce_scatter(outputs, inputs, options); });
   }
 
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                const c10d::ReduceScatterOptions& options) override {
     return route({Collective::ReduceScatter, {{output, {input}}}, to_reduction(options.reduceOp)},
-                 options, [&] { return gloo_->_reduce_scatter_base(output, input, options); });
+                 {output}, options,
+                 [&] { return gloo_->_reduce_scatter_base(output, input, options); });
   }
 
   WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::ReduceScatterOptions& options) override {
     return route(
         {Collective::ReduceScatter, pairwise(outputs, inputs), to_reduction(options.reduceOp)},
-        options, [&] { return gloo_->reduce_scatter_tensor_coalesced(outputs, inputs, options); });
+        outputs, options,
+        [&] { return gloo_->reduce_scatter_tensor_coalesced(outputs, inputs, options); });
   }
 
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
@@ -178,14 +177,14 @@ class Backend final : public c10d::Backend {
                         const c10d::AllToAllOptions& options) override {
     auto operands =
         pairwise(split_rows(input, input_splits, size_), split_rows(output, output_splits, size_));
-    return route({Collective::AllToAll, std::move(operands), {}, -1, {output}}, options, [&] {
+    return route({Collective::AllToAll, std::move(operands)}, {output}, options, [&] {
       return gloo_->alltoall_base(output, input, output_splits, input_splits, options);
     });
   }
 
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
                    const c10d::AllToAllOptions& options) override {
-    return route({Collective::AllToAll, pairwise(inputs, outputs), {}, -1, outputs}, options,
+    return route({Collective::AllToAll, pairwise(inputs, outputs)}, outputs, options,
                  [&] { return gloo_->alltoall(outputs, inputs, options); });
   }
 
@@ -256,7 +255,7 @@ class Backend final : public c10d::Backend {
     // the first one's addresses, and hang.
     if (store == split_store_.lock()) return split_part_.lock();
     BackendPtr part = gloo_->split(store, ranks, options);
-    if (part) part = with_shared_memory(part);
+    if (part) part = c10::make_intrusive<Backend>(part);
     split_store_ = store;
     split_part_ = part;
     return part;
@@ -265,7 +264,7 @@ class Backend final : public c10d::Backend {
   BackendPtr merge(const c10::intrusive_ptr<c10d::Store>& store,
                    const c10::intrusive_ptr<Options>& options, const int& rank,
                    const int& size) override {
-    return with_shared_memory(gloo_->merge(store, options, rank, size));
+    return c10::make_intrusive<Backend>(gloo_->merge(store, options, rank, size));
   }
 
   void setTimeout(milliseconds timeout) override {
@@ -293,11 +292,12 @@ class Backend final : public c10d::Backend {
     channel.exchange();
   }
 
+  // `outputs` is what the call's future holds.
   template <class CallOptions, class ViaGloo>
-  WorkPtr route(Request request, const CallOptions& options, const ViaGloo& via_gloo) {
+  WorkPtr route(Request request, Tensors outputs, const CallOptions& options,
+                const ViaGloo& via_gloo) {
     const char* name = request.name();
     if (!channel_ || !request.is_supported(size_)) return forward(name, options, via_gloo);
-    Tensors outputs = request.outputs();
     return start(name, std::move(outputs), options,
                  [request = std::move(request)](Channel& channel, milliseconds timeout) {
                    request.run(channel, timeout);
@@ -348,21 +348,14 @@ class Backend final : public c10d::Backend {
   c10::weak_intrusive_ptr<c10d::Backend> split_part_{BackendPtr()};
 };
 
-BackendPtr with_shared_memory(const BackendPtr& gloo) {
-  return c10::make_intrusive<Backend>(gloo, connect_ranks(*gloo));
-}
-
-// Python passes backends in and out inside a scratch group, so the library needs no binding.
-void upgrade_to_shm(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
-  const BackendPtr backend = with_shared_memory(group->getBackend(at::kCPU));
-  group->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM, backend);
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  // Python passes backends in and out inside a scratch group, so the library needs no binding.
   library.def("_upgrade_to_shm(str group) -> ()", [](std::string_view name) {
-    upgrade_to_shm(c10d::resolve_process_group(std::string(name)));
+    const auto group = c10d::resolve_process_group(std::string(name));
+    const BackendPtr backend = c10::make_intrusive<Backend>(group->getBackend(at::kCPU));
+    group->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM, backend);
   });
   library.def("_finish_shm_work() -> ()",
               [] { Sequencer::drain_or_abort_all(Sequencer::Clock::now() + kExitGrace); });

@@ -35,11 +35,8 @@ bool overlap(const std::byte* first, const std::byte* second, size_t bytes) {
 // Contiguous stand-ins for the tensors that need them.
 class Staging {
  public:
-  std::byte* input(const at::Tensor& tensor) {
-    return tensor.is_contiguous() ? data(tensor) : stand_in(tensor, false);
-  }
-  std::byte* output(const at::Tensor& tensor) {
-    return tensor.is_contiguous() ? data(tensor) : stand_in(tensor, true);
+  std::byte* dense(const at::Tensor& tensor, bool is_output) {
+    return tensor.is_contiguous() ? data(tensor) : stand_in(tensor, is_output);
   }
 
   std::byte* stand_in(const at::Tensor& tensor, bool is_output) {
@@ -76,12 +73,12 @@ void run_one(const Request& request, const Operands& operands, Channel& channel,
   Staging staging;
   c10::SmallVector<std::byte*, 8> blocks;
   for (const at::Tensor& block : operands.blocks) {
-    blocks.push_back(gathers ? staging.output(block) : staging.input(block));
+    blocks.push_back(staging.dense(block, /*is_output=*/gathers));
   }
   while (has_blocks(request.collective) && std::ssize(blocks) < channel.size()) {
     blocks.push_back(blocks.back() + bytes);
   }
-  std::byte* lone = only_reads ? staging.input(own) : staging.output(own);
+  std::byte* lone = staging.dense(own, /*is_output=*/!only_reads);
   for (int rank = 0; rank < std::ssize(blocks); ++rank) {
     const bool in_place = rank == channel.rank() && lone == blocks[rank];
     if (!in_place && overlap(lone, blocks[rank], bytes)) lone = staging.stand_in(own, !only_reads);
@@ -117,8 +114,8 @@ void run_all_to_all(const Request& request, Channel& channel, std::chrono::milli
   std::vector<std::span<std::byte>> sent;
   std::vector<std::span<std::byte>> received;
   for (const auto& [own, blocks] : request.operands) {
-    sent.emplace_back(staging.input(own), own.nbytes());
-    received.emplace_back(staging.output(blocks[0]), blocks[0].nbytes());
+    sent.emplace_back(staging.dense(own, /*is_output=*/false), own.nbytes());
+    received.emplace_back(staging.dense(blocks[0], /*is_output=*/true), blocks[0].nbytes());
   }
   const char* dtype = c10::toString(request.operands[0].own.scalar_type());
   channel.begin({.name = {request.name()}, .dtype = {dtype}}, timeout);
@@ -156,19 +153,6 @@ bool Request::is_supported(int size) const {
     });
   };
   return !operands.empty() && std::ranges::all_of(operands, is_valid);
-}
-
-std::vector<at::Tensor> Request::outputs() const {
-  if (!result.empty()) return result;
-  std::vector<at::Tensor> tensors;
-  for (const auto& [own, blocks] : operands) {
-    if (collective == Collective::AllGather) {
-      tensors.insert(tensors.end(), blocks.begin(), blocks.end());
-    } else {
-      tensors.push_back(own);
-    }
-  }
-  return tensors;
 }
 
 void Request::run(Channel& channel, std::chrono::milliseconds timeout) const {

@@ -29,12 +29,10 @@ struct Request {
   std::vector<Operands> operands;
   std::optional<Reduction> reduction;
   int64_t root = -1;
-  std::vector<at::Tensor> result;  // what the call's future holds, if not the operands' outputs
 
   const char* name() const;
   // False for what shared memory does not handle, and for bad arguments, which Gloo then reports.
   bool is_supported(int size) const;
-  std::vector<at::Tensor> outputs() const;
   void run(Channel& channel, std::chrono::milliseconds timeout) const;
 };
 
