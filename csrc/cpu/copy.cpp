@@ -13,10 +13,6 @@
 namespace torch_ext::cpu::inline CPU_CAPABILITY {
 namespace {
 
-TE_INLINE inline void prefetch_ahead(const void* data) {
-  __builtin_prefetch(static_cast<const char*>(data) + kPrefetchedBytes);
-}
-
 // Copies dense lines, or with kFill repeats one value along each. It takes the widest vectors that
 // are shorter than a line.
 template <bool kFill, class Word, int kCount = kRegisterBytes / sizeof(Word)>
@@ -26,7 +22,6 @@ void copy_lines(const LoopNest& loops, Word* to, const Word* from) {
     if (size <= kCount) return copy_lines<kFill, Word, kCount / 2>(loops, to, from);
   }
   using Words = Vector<Word, kCount>;
-  const bool prefetches = !kFill && size * sizeof(Word) < kSelfPrefetchingBytes;
   loops.for_each<1>(to, from, [=](Word* line, const Word* source) TE_INLINE {
     const Words fill = Words{} + load<Word>(source);
     const auto move = [=](int64_t at)
@@ -35,10 +30,6 @@ void copy_lines(const LoopNest& loops, Word* to, const Word* from) {
     if constexpr (sizeof(Words) == kRegisterBytes) {
       // A store that straddles two cache lines costs double.
       for (int64_t at = until_aligned(line + 1) + 1; at < size - kCount; at += kCount) {
-        if (prefetches) {
-          prefetch_ahead(source + at);
-          prefetch_ahead(line + at);
-        }
         move(at);
       }
     }
@@ -58,7 +49,6 @@ void stream_lines(const LoopNest& loops, char* to, const char* from) {
     int64_t at = until_aligned(line);
     if (at > 0) store_part(line, load<Bytes>(source), at);
     for (; at + kRegisterBytes <= size; at += kRegisterBytes) {
-      if (size < kSelfPrefetchingBytes) prefetch_ahead(source + at);
       stream(line + at, load<Bytes>(source + at));
     }
     if (at < size) store_part(line + at, load_part<Bytes>(source + at, size - at), size - at);
@@ -138,9 +128,6 @@ void copy_words(const LoopNest& loops, void* destination, const void* source) {
   const Word* from = static_cast<const Word*>(source);
   const Axis line = loops.axes[0];
   if (line.to == 1 && line.from <= 1) {
-    // Repeating each element of an array a few times interleaves it with itself.
-    const bool repeats = line.from == 0 && loops.axes[1].from == 1;
-    if (repeats && transpose_by_interleaving(loops, to, from)) return;
     return line.from == 1 ? copy_lines<false>(loops, to, from) : copy_lines<true>(loops, to, from);
   }
   const Axis* dense = std::ranges::find(loops.axes, 1, &Axis::from);

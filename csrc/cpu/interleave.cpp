@@ -52,7 +52,7 @@ void interleave_rows(const Interleaving& shared) {
         vectors[1] = from_three<kDeinterleaves, 1>(a, b, c);
         vectors[2] = from_three<kDeinterleaves, 2>(a, b, c);
       } else {
-        kDeinterleaves ? deinterleave_all(vectors) : interleave_all(vectors);
+        interleave_all<kDeinterleaves>(vectors);
       }
 #pragma GCC unroll 8
       for (int index = 0; index < kFields; ++index) {

@@ -6,26 +6,21 @@
 namespace torch_ext::cpu::inline CPU_CAPABILITY {
 
 // Reorders the lanes of all vectors: lane 0 of each, then lane 1 of each, and so on. With as many
-// vectors as lanes, that is a transposition.
-template <class V, int kCount, int kRounds = __builtin_ctz(kCount)>
+// vectors as lanes, that is a transposition. kUndoes gives the inverse. kCount is a power of two.
+template <bool kUndoes = false, class V, int kCount, int kRounds = __builtin_ctz(kCount)>
 TE_INLINE inline void interleave_all(V (&vectors)[kCount]) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) TE_INLINE {
     const V old[] = {vectors[kIndex]...};
-    ((vectors[kIndex] = interleave<kIndex % 2>(old[kIndex / 2], old[(kIndex + kCount) / 2])), ...);
+    if constexpr (kUndoes) {
+      ((vectors[kIndex] = deinterleave<2 * kIndex / kCount>(old[2 * kIndex % kCount],
+                                                            old[2 * kIndex % kCount + 1])),
+       ...);
+    } else {
+      ((vectors[kIndex] = interleave<kIndex % 2>(old[kIndex / 2], old[(kIndex + kCount) / 2])),
+       ...);
+    }
   }(std::make_integer_sequence<int, kCount>{});
-  if constexpr (kRounds > 1) interleave_all<V, kCount, kRounds - 1>(vectors);
-}
-
-// Undoes interleave_all. Both need kCount to be a power of two.
-template <class V, int kCount, int kRounds = __builtin_ctz(kCount)>
-TE_INLINE inline void deinterleave_all(V (&vectors)[kCount]) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) TE_INLINE {
-    const V old[] = {vectors[kIndex]...};
-    ((vectors[kIndex] = deinterleave<2 * kIndex / kCount>(old[2 * kIndex % kCount],
-                                                          old[2 * kIndex % kCount + 1])),
-     ...);
-  }(std::make_integer_sequence<int, kCount>{});
-  if constexpr (kRounds > 1) deinterleave_all<V, kCount, kRounds - 1>(vectors);
+  if constexpr (kRounds > 1) interleave_all<kUndoes, V, kCount, kRounds - 1>(vectors);
 }
 
 // Stores column j of the square whose rows are row(0), row(1), ... at `to + j * stride`. A row is

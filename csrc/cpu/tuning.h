@@ -15,9 +15,4 @@ constexpr int64_t kStreamedBytes = 16 << 20;
 // In a shorter line, too many bytes share a cache line with a neighbour, and are read after all.
 constexpr int64_t kShortestStreamedLine = 768;
 
-// The hardware's prefetching keeps up with a line this long. Shorter ones are prefetched by hand,
-// which pays where another core's cache holds them.
-constexpr int64_t kSelfPrefetchingBytes = 2 << 10;
-constexpr int64_t kPrefetchedBytes = 1 << 10;
-
 }  // namespace torch_ext::cpu
