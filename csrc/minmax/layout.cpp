@@ -78,34 +78,18 @@ bool try_to_run(const Broadcast& shape, Inputs inputs, Outputs outputs, int summ
   return true;
 }
 
-void run(const Broadcast& shape, Inputs inputs, Outputs outputs, int summed, bool maximum,
-         bool split_ties) {
-  if (try_to_run(shape, inputs, outputs, summed, maximum, split_ties)) return;
-  // Dense copies in the full shape merge into one dimension. ATen then sums the gradients.
-  const at::TensorOptions options = result_options(*inputs[kX], *inputs[kY]);
-  const auto full = [&] { return shape.allocate(shape.sizes(), options); };
-  Tensor copies[3];
-  for (size_t input = 0; input < inputs.size(); ++input) {
-    copies[input] = is_cpu_scalar(*inputs[input]) ? *inputs[input] : full().copy_(*inputs[input]);
-  }
-  Tensor terms[2];
-  Outputs targets = outputs;
-  for (const int side : {kX, kY}) {
-    if (summed == side || summed == kBoth) targets[side] = &(terms[side] = full());
-  }
-  const Tensor* dense[] = {&copies[kX], &copies[kY], &copies[kGrad]};
-  try_to_run(shape, {dense, inputs.size()}, targets, kNone, maximum, split_ties);
-  for (const int side : {kX, kY}) {
-    if (terms[side].defined())
-      outputs[side]->copy_(terms[side].sum_to_size(outputs[side]->sizes()));
-  }
+// A copy in the full shape. Where there are too many dimensions, such copies merge into one.
+Tensor dense(const Broadcast& shape, const Tensor& input) {
+  return is_cpu_scalar(input) ? input : shape.allocate(shape.sizes(), input.options()).copy_(input);
 }
 
 }  // namespace
 
 void fill_result(const Broadcast& shape, const Tensor& x, const Tensor& y, const Tensor& result,
                  bool maximum) {
-  if (result.numel() > 0) run(shape, {&x, &y}, {&result}, kNone, maximum, /*split_ties=*/false);
+  if (result.numel() == 0) return;
+  if (try_to_run(shape, {&x, &y}, {&result}, kNone, maximum, /*split_ties=*/false)) return;
+  fill_result(shape, dense(shape, x), dense(shape, y), result, maximum);
 }
 
 void fill_gradients(const Broadcast& shape, const Tensor& x, const Tensor& y, const Tensor& grad,
@@ -119,13 +103,22 @@ void fill_gradients(const Broadcast& shape, const Tensor& x, const Tensor& y, co
     if (grad.numel() == 0) grads[side].zero_();
   }
   if (grad.numel() == 0) return;
-  const Tensor* inputs[] = {&x, &y, &grad};
-  if (summed == kBoth && runs_cuda_kernels(grad.device())) {
-    // A GPU thread keeps a sum in registers, and no order of work lets it keep both.
-    run(shape, inputs, {outputs[kX], nullptr}, kX, maximum, split_ties);
-    run(shape, inputs, {nullptr, outputs[kY]}, kY, maximum, split_ties);
-  } else {
-    run(shape, inputs, outputs, summed, maximum, split_ties);
+  const auto run = [&](Outputs targets, int summed_target) {
+    return try_to_run(shape, {&x, &y, &grad}, targets, summed_target, maximum, split_ties);
+  };
+  // A GPU thread keeps a sum in registers, and no order of work lets it keep both.
+  const bool in_turn = summed == kBoth && runs_cuda_kernels(grad.device());
+  const bool done = in_turn ? run({outputs[kX], nullptr}, kX) && run({nullptr, outputs[kY]}, kY)
+                            : run(outputs, summed);
+  if (done) return;
+
+  // The kernel gives the terms in the full shape, and ATen sums them.
+  std::array<Tensor, 2> terms;
+  for (Tensor& of_side : terms) of_side = shape.allocate(shape.sizes(), grad.options());
+  fill_gradients(shape, dense(shape, x), dense(shape, y), dense(shape, grad), terms, maximum,
+                 split_ties);
+  for (const int side : {kX, kY}) {
+    if (grads[side].defined()) grads[side].copy_(terms[side].sum_to_size(grads[side].sizes()));
   }
 }
 

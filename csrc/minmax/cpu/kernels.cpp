@@ -13,18 +13,12 @@ class TileWorker {
  public:
   TileWorker(const Plan& plan, int element_bytes, LineKernel kernel)
       : plan_(plan), element_bytes_(element_bytes), kernel_(kernel), step_dim_(plan.line_dims) {
-    lines_.streams = plan.bytes >= kStreamedBytes;
+    lines_.streams = plan.streams;
     while (step_dim_ + 1 < plan.args.dims && plan.tile[step_dim_] == 1) ++step_dim_;
     for (int index = 0; index < kOperands; ++index) {
       lines_.access[index] = plan.operands[index].access;
       if (step_dim_ < plan.args.dims) lines_.strides[index] = stride_bytes(index, step_dim_);
     }
-  }
-
-  TileWorker(const TileWorker&) = delete;
-  TileWorker& operator=(const TileWorker&) = delete;
-  ~TileWorker() {
-    if (lines_.streams) end_streaming();
   }
 
   // A gradient that is summed goes to its entry of `sums`.
@@ -88,6 +82,7 @@ void run_tiles(const Plan& plan, int element_bytes, LineKernel kernel) {
   parallel_for(tiles.size(), plan.work, [&](int64_t begin, int64_t end) {
     TileWorker worker(plan, element_bytes, kernel);
     for (int64_t index = begin; index < end; ++index) worker.process(tiles[index]);
+    if (plan.streams) end_streaming();
   });
 }
 
@@ -111,6 +106,7 @@ void run_blocks(const Plan& plan, LineKernel kernel) {
       }
       for (ThreadSums<T>& of_side : sums) of_side.end_block(block);
     }
+    if (plan.streams) end_streaming();
   });
   for (const SummedGradient<T>& gradient : gradients) gradient.finish();
 }

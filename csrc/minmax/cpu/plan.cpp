@@ -3,6 +3,8 @@
 #include <bit>
 #include <span>
 
+#include "cpu/tuning.h"
+
 namespace torch_ext::minmax::inline CPU_CAPABILITY {
 namespace {
 
@@ -22,7 +24,7 @@ Order put_first(int dims, Order order, unsigned chosen) {
 Plan::Plan(const Args& args, int element_bytes, int widened_bytes) : args(args) {
   const int64_t capacity = kBufferBytes / widened_bytes;
   const int64_t elements = pack_strides(args.dims, args.sizes, 0, result_strides.data());
-  bytes = elements * element_bytes;
+  streams = elements * element_bytes >= kStreamedBytes;
   for (int dim = 0; dim < args.dims; ++dim) {
     for (const int input : {kX, kY, kGrad}) {
       operands[input].broadcast |= unsigned{args.inputs[input].strides[dim] == 0} << dim;

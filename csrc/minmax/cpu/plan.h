@@ -43,7 +43,7 @@ struct Plan {
   const Args& args;
   Operand operands[kOperands];
   Extents result_strides;
-  int64_t bytes;     // of the result
+  bool streams;      // dense outputs bypass the cache
   int64_t work = 0;  // as parallel_for() measures it
   Extents tile = kOnes;
   Extents block;  // only where a gradient is summed

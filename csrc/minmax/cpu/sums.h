@@ -13,10 +13,8 @@ namespace torch_ext::minmax::inline CPU_CAPABILITY {
 // The part of a tensor that a buffer holds at present.
 struct BufferedRegion {
   bool covers(const void* other, const Tile& tile) const {
-    bool covered = data == other;
-    for (int dim = 0; covered && dim < tile.dims; ++dim)
-      covered = tile.extents[dim] <= extents[dim];
-    return covered;
+    return data == other && std::equal(extents.begin(), extents.begin() + tile.dims,
+                                       tile.extents.begin(), std::greater_equal());
   }
 
   const void* data = nullptr;
