@@ -203,8 +203,7 @@ std::tuple<Tensor, Tensor> backward_with_autograd(
     std::array<bool, 2> wanted) {
   const Mode mode = parse_mode(reduce);
   const bool records =
-      needs_autograd(grad) ||
-      (mode == Mode::Prod && ((input && needs_autograd(*input)) || (src && needs_autograd(*src))));
+      needs_autograd(grad) || (mode == Mode::Prod && any_needs_autograd({input, src}));
   if (!records || !(wanted[0] || wanted[1])) {
     const at::AutoDispatchBelowADInplaceOrView guard;
     return scatter_backward(grad, dim, index, src_sizes, input, src, output, reduce, include_self,

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "collectives/kernels.h"
 #include "core/launch.h"
@@ -63,6 +62,7 @@ class Staging {
   std::vector<Copy> copies_;
 };
 
+// Any collective but an all-to-all.
 void run_one(const Request& request, const Operands& operands, Channel& channel, const Call& call,
              std::chrono::milliseconds timeout) {
   const at::Tensor& own = operands.own;
@@ -88,23 +88,15 @@ void run_one(const Request& request, const Operands& operands, Channel& channel,
     launch_cpu(ReduceRanksArgs{sources, output, static_cast<int64_t>(length / own.itemsize()),
                                own.scalar_type(), request.reduction.value()});
   };
-  const std::span<std::byte* const> block_span(blocks.data(), blocks.size());
   channel.begin(call, timeout);
-  switch (request.collective) {
-    case Collective::Broadcast:
-      broadcast(channel, lone, bytes, static_cast<int>(request.root));
-      break;
-    case Collective::AllReduce:
-      all_reduce(channel, blocks.empty() ? lone : blocks[0], lone, bytes, reduce);
-      break;
-    case Collective::AllGather:
-      all_gather(channel, lone, block_span, bytes);
-      break;
-    case Collective::ReduceScatter:
-      reduce_scatter(channel, block_span, lone, bytes, reduce);
-      break;
-    case Collective::AllToAll:  // has its own function
-      break;
+  if (request.collective == Collective::Broadcast) {
+    broadcast(channel, lone, bytes, static_cast<int>(request.root));
+  } else if (request.collective == Collective::AllReduce) {
+    all_reduce(channel, blocks.empty() ? lone : blocks[0], lone, bytes, reduce);
+  } else if (gathers) {
+    all_gather(channel, lone, blocks, bytes);
+  } else {
+    reduce_scatter(channel, blocks, lone, bytes, reduce);
   }
   staging.write_back();
 }
