@@ -178,7 +178,7 @@ TE_HOST_DEVICE bool is_clamped(A inverse) {
 template <class A>
 TE_HOST_DEVICE A softcap_slope(A capped_logit, A softcap) {
   const A ratio = capped_logit / softcap;
-  return 1 - ratio * ratio;
+  return A(1) - ratio * ratio;
 }
 
 template <class A>

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "core/dtype.h"
 #include "core/kernel.h"
 
@@ -7,6 +9,15 @@ namespace torch_ext::fc_softmax {
 
 // A GPU's GEMMs read vectors that are padded to a multiple of this, which keeps them aligned.
 constexpr int64_t kFeatureStep = 8;
+
+// Of rows or classes.
+struct Range {
+  int64_t begin;
+  int64_t end;
+
+  int64_t size() const { return end - begin; }
+  Range block_at(int64_t first, int64_t size) const { return {first, std::min(first + size, end)}; }
+};
 
 // A matrix of any floating dtype and strides. Null data means that it is absent.
 struct Matrix {

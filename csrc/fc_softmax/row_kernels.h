@@ -12,6 +12,15 @@ struct RowKernel {
   bool is_double;
 };
 
+// The first index in [0, count) for which `is_below` fails. It must not hold again after that.
+// std::partition_point compiles for a GPU, but gives wrong answers there.
+template <class IsBelow>
+TE_ROW_FUNCTION int64_t count_below(int64_t count, const IsBelow& is_below) {
+  int64_t first = 0;
+  for (; count > 1; count -= count / 2) first += is_below(first + count / 2 - 1) ? count / 2 : 0;
+  return first + (count > 0 && is_below(first) ? 1 : 0);
+}
+
 // Where each row's target is among this rank's classes.
 struct TargetColumns {
   const int64_t* targets;  // null if the rows have none
@@ -30,22 +39,13 @@ struct TargetColumns {
     return targets[row] == ignore_index || (targets[row] >= 0 && targets[row] < total_classes);
   }
 
-  TE_HOST_DEVICE int64_t find(int64_t row) const {
+  TE_ROW_FUNCTION int64_t find(int64_t row) const {
     if (targets == nullptr) return kElsewhere;
     if (targets[row] == ignore_index) return kIgnored;
     const int64_t local = targets[row] - first_class;
     if (sample == nullptr) return local >= 0 && local < class_count ? local : kElsewhere;
-    // std::lower_bound compiles for a GPU, but gives wrong answers there.
-    for (int64_t low = 0, high = class_count; low < high;) {
-      const int64_t middle = (low + high) / 2;
-      if (sample[middle] == local) return middle;
-      if (sample[middle] < local) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    return kElsewhere;
+    const int64_t place = count_below(class_count, [&](int64_t at) { return sample[at] < local; });
+    return place < class_count && sample[place] == local ? place : kElsewhere;
   }
 };
 

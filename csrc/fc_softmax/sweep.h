@@ -97,7 +97,7 @@ class Sweep {
                                                 const Options& options) const = 0;
 
   // `bytes`, or fewer if the weight's device has no room for that many.
-  virtual int64_t affordable(int64_t bytes, const at::Tensor& weight) const = 0;
+  virtual int64_t affordable(int64_t bytes, const at::Tensor& /*weight*/) const { return bytes; }
 
   // Fills in the columns, and starts `stats`, a RowStats per row. It precedes each of the others.
   virtual void prepare(SweepInputs& inputs, const TargetColumns& targets,

@@ -156,7 +156,7 @@ class BackwardWorker : public Worker<Gemm, BackwardWorker<Gemm>> {
               is_plain ? softmax
                        : at::vec::fmadd(gap_of(max, logit), entropy, softmax) * correction.at(at);
           const V value = grad_at(at, exp_of(logit - max), factor);
-          (cap != 0 ? value * slope_of(logit, cap) : value).store(out + at);
+          (cap != 0 ? value * softcap_slope(logit, V(cap)) : value).store(out + at);
         }
       }
     }

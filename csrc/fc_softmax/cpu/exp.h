@@ -35,19 +35,8 @@ TE_HOST_DEVICE ExpParts split_exp(Vec<float> x) {
 
 // For x <= 0. NaN stays NaN, and -inf gives zero.
 TE_HOST_DEVICE Vec<float> exp_of(Vec<float> x) {
-#ifdef CPU_CAPABILITY_AVX512  // whose instructions need no clamp, and a third fewer steps
-  using V = Vec<float>;
-  const V exponent = x * V(1.44269504F);
-  const V rest = _mm512_reduce_ps(exponent, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  // A fit of 2^r on [0, 1], good to float's last bit, and exact at zero.
-  V series(0.00186713052F);
-  for (const float coefficient : {0.00901702885F, 0.0557999127F, 0.240164444F, 0.693151295F, 1.F})
-    series = at::vec::fmadd(series, rest, V(coefficient));
-  return _mm512_scalef_ps(series, exponent);
-#else
   const auto [power, fraction] = split_exp(at::vec::clamp_min(x, Vec<float>(-88.F)));
   return at::vec::fmadd(power, fraction, power);
-#endif
 }
 
 TE_HOST_DEVICE Vec<float> tanh_of(Vec<float> x) {
@@ -69,13 +58,6 @@ inline Vec<double> tanh_of(Vec<double> x) {
 template <class A>
 TE_HOST_DEVICE Vec<A> gap_of(Vec<A> max, Vec<A> logit) {
   return at::vec::clamp_max(max - logit, Vec<A>(1000));
-}
-
-// softcap_slope(), for a register.
-template <class A>
-TE_HOST_DEVICE Vec<A> slope_of(Vec<A> capped_logit, A softcap) {
-  const Vec<A> ratio = capped_logit * Vec<A>(1 / softcap);
-  return Vec<A>(1) - ratio * ratio;
 }
 
 // The probabilities of a trained model reach down into the denormals, which slow a GEMM many

@@ -197,7 +197,7 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
     const auto keep = [cap = A(formula_.softcap), to = kept.exponentials](int64_t place, V logit,
                                                                           V exponential) {
       // The slope at a masked logit would be infinite.
-      const V slope = cap != 0 ? at::vec::clamp_min(slope_of(logit, cap), V(0)) : V(1);
+      const V slope = cap != 0 ? at::vec::clamp_min(softcap_slope(logit, V(cap)), V(0)) : V(1);
       if (to != nullptr) store_narrowed(cap != 0 ? exponential * slope : exponential, to + place);
       return exponential;
     };

@@ -17,14 +17,6 @@
 
 namespace torch_ext::fc_softmax::inline CPU_CAPABILITY {
 
-struct Range {
-  int64_t begin;
-  int64_t end;
-
-  int64_t size() const { return end - begin; }
-  Range block_at(int64_t first, int64_t size) const { return {first, std::min(first + size, end)}; }
-};
-
 struct Tile {
   Range rows;
   Range classes;

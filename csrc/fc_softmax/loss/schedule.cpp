@@ -286,9 +286,7 @@ std::vector<at::Tensor> loss_forward(
     reduce_row_grads(group, options, input.size(0), finished_input_dtype(input), finished);
   }
 
-  const auto own = [&](const at::Tensor& values) {
-    return gathers ? own_rows(group, values, input.size(0)) : values;
-  };
+  const auto own = [&](const auto& all) { return own_rows(group, options, all, input.size(0)); };
   at::Tensor loss =
       options.reduction == LossReduction::None ? own(forward.losses) : forward.losses.sum();
   if (options.reduction == LossReduction::Mean) loss.div_(forward.mean_divisor);

@@ -39,7 +39,7 @@ at::Tensor leave_out_lists(const Group& group, const Batch& batch, Pass& pass) {
   at::Tensor firsts = allocate(ids.sym_sizes(), ids.options());
   inputs.listed = allocate(ids.sym_sizes(), ids.options());
   inputs.listed_values = allocate(ids.sym_sizes(), inputs.accumulator()).zero_();
-  const ClassRange own = classes_of(group.rank(), group.size(), options.total_classes);
+  const Range own = classes_of(group.rank(), group.size(), options.total_classes);
   launch(ids.device(), ListColumns{options.items(inputs.rows()), ids.const_data_ptr<int64_t>(),
                                    places.const_data_ptr<int64_t>(), ids.size(1),
                                    inputs.columns.const_data_ptr<int64_t>(), own.begin, own.size(),

@@ -80,9 +80,7 @@ std::vector<at::Tensor> log_probs_forward(const at::Tensor& input, const at::Ten
                        data_or_null(entropy)});
 
   const bool gathers = gathers_rows(group, options);
-  const auto own = [&](const at::Tensor& values) {
-    return gathers ? own_rows(group, values, input.size(0)) : values;
-  };
+  const auto own = [&](const auto& all) { return own_rows(group, options, all, input.size(0)); };
   return {own(log_probs),
           own(logsumexp),
           entropy.defined() ? own(entropy) : allocate({0}, wide),

@@ -46,7 +46,7 @@ at::Tensor target_rank(const at::Tensor& input, const at::Tensor& weight, const 
   // Neither must pass for a hit.
   ranks.masked_fill_(thresholds.isnan().logical_or_(batch.targets.eq(options.ignore_index)),
                      options.total_classes);
-  return gathers_rows(group, options) ? own_rows(group, ranks, input.size(0)) : ranks;
+  return own_rows(group, options, ranks, input.size(0));
 }
 
 at::Tensor target_rank_meta(const at::Tensor& /*input*/, const at::Tensor& /*weight*/,

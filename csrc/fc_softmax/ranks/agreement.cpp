@@ -136,7 +136,7 @@ Agreement agree_without_waiting(const Group& group, const Declaration& declarati
     const auto unique = [&](const at::Tensor& prints) {
       return prints.eq(0).logical_or_(prints.unsqueeze(1).eq(prints).sum(1).eq(1));
     };
-    const ClassRange classes = classes_of(group.rank(), group.size(), options.total_classes);
+    const Range classes = classes_of(group.rank(), group.size(), options.total_classes);
     require(record[0].eq(classes.begin), kForeignShard);
     const at::Tensor prints = field(sizeof(ShardRecord));
     require(unique(prints).logical_or_(prints.eq(field(offsetof(ShardRecord, loaded_fingerprint)))),
@@ -202,7 +202,7 @@ void check_shards(const Group& group, const Declaration& declaration,
   const int64_t ranks = group.size();
   for (int64_t rank = 0; rank < ranks; ++rank) {
     const ShardRecord& record = headers[rank].record;
-    const ClassRange expected = classes_of(rank, ranks, declaration.options.total_classes);
+    const Range expected = classes_of(rank, ranks, declaration.options.total_classes);
     TORCH_CHECK(record.first_class == expected.begin && record.end_class == expected.end, kHead,
                 "on rank ", rank, ", ", kForeignShard);
     const double gap = std::abs(record.log_gradient_scale - headers[0].record.log_gradient_scale);
@@ -244,7 +244,7 @@ at::Tensor agree_on_call(std::string_view op, const at::Tensor& weight, const at
 
 }  // namespace
 
-ClassRange classes_of(int64_t rank, int64_t ranks, int64_t total_classes) {
+Range classes_of(int64_t rank, int64_t ranks, int64_t total_classes) {
   const int64_t share = ceil_div(total_classes, ranks);
   return {std::min(rank * share, total_classes), std::min((rank + 1) * share, total_classes)};
 }

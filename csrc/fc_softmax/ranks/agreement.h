@@ -6,18 +6,12 @@
 #include <string>
 
 #include "collectives/group.h"
+#include "fc_softmax/matrix.h"
 #include "fc_softmax/options.h"
 
 namespace torch_ext::fc_softmax {
 
-struct ClassRange {
-  int64_t begin;
-  int64_t end;
-
-  int64_t size() const { return end - begin; }
-};
-
-ClassRange classes_of(int64_t rank, int64_t ranks, int64_t total_classes);
+Range classes_of(int64_t rank, int64_t ranks, int64_t total_classes);
 
 // What each rank says, so that a mistake on one is an error on all.
 struct Declaration {

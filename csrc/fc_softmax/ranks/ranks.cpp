@@ -73,7 +73,9 @@ Batch share_rows(const Group& group, const Declaration& declaration, const Batch
   return all;
 }
 
-at::Tensor own_rows(const Group& group, const at::Tensor& all, int64_t count) {
+at::Tensor own_rows(const Group& group, const Options& options, const at::Tensor& all,
+                    int64_t count) {
+  if (!gathers_rows(group, options)) return all;
   return all.narrow(0, all.size(0) / group.size() * group.rank(), count).clone();
 }
 

@@ -39,8 +39,9 @@ inline bool gathers_rows(const Group& group, const Options& options) {
 // `declaration.rows`, or under replicated_input this rank's own.
 Batch share_rows(const Group& group, const Declaration& declaration, const Batch& own);
 
-// A copy of this rank's `count` rows, from a result for all ranks' rows.
-at::Tensor own_rows(const Group& group, const at::Tensor& all, int64_t count);
+// This rank's `count` rows, from a result for the rows that share_rows() gave.
+at::Tensor own_rows(const Group& group, const Options& options, const at::Tensor& all,
+                    int64_t count);
 
 // `tensor` with `filler` appended along dimension 0, up to `rows`.
 at::Tensor pad_rows(const at::Tensor& tensor, int64_t rows, const c10::Scalar& filler);

@@ -6,14 +6,6 @@
 
 namespace torch_ext::fc_softmax {
 
-// The first index in [0, count) for which `is_below` fails. It must not hold again after that.
-template <class IsBelow>
-TE_ROW_FUNCTION int64_t count_below(int64_t count, const IsBelow& is_below) {
-  int64_t first = 0;
-  for (; count > 1; count -= count / 2) first += is_below(first + count / 2 - 1) ? count / 2 : 0;
-  return first + (count > 0 && is_below(first) ? 1 : 0);
-}
-
 // How many steps' batches held a class. It is halved after every kPeriod steps, which is caught up
 // on when it is next read.
 struct ClassCount {

@@ -45,7 +45,7 @@ at::Tensor draw_seed(const at::Tensor& weight) {
 
 Sample draw_sample(const at::Tensor& seed, const at::Tensor& targets, const Group& group,
                    const Options& options, const Counts& counts) {
-  const ClassRange own = classes_of(group.rank(), group.size(), options.total_classes);
+  const Range own = classes_of(group.rank(), group.size(), options.total_classes);
   const int64_t rows = targets.size(0);
   const int64_t capacity = sample_capacity(rows, own.size(), options).expect_int();
   const at::Tensor elsewhere = targets.lt(own.begin)

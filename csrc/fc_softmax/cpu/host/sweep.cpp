@@ -82,8 +82,6 @@ class CpuSweep final : public Sweep {
                       kRowCopies * features * logit_bytes};
   }
 
-  int64_t affordable(int64_t bytes, const at::Tensor& /*weight*/) const override { return bytes; }
-
   void prepare(SweepInputs& inputs, const TargetColumns& targets,
                const at::Tensor& stats) const override {
     auto* columns = inputs.columns.data_ptr<int64_t>();
