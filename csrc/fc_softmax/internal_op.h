@@ -35,9 +35,10 @@ inline void call_below_autograd(const c10::OperatorHandle& op, torch::jit::Stack
 // For an op whose results have no gradient.
 inline void detach_results(torch::Library& library, const char* name) {
   for (const std::string& full_name : internal_names(name)) {
-    library.impl(full_name.c_str(),
-                 torch::dispatch(c10::kAutograd,
-                                 torch::CppFunction::makeFromBoxedFunction<&call_below_autograd>()));
+    library.impl(
+        full_name.c_str(),
+        torch::dispatch(c10::kAutograd,
+                        torch::CppFunction::makeFromBoxedFunction<&call_below_autograd>()));
   }
 }
 
