@@ -219,3 +219,16 @@ def follow_one_process(rank, size, device):
 @on_each_backend
 def test_three_ranks(backend, where):
     run_ranks(3, follow_one_process, where, backend=backend)
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(EMULATED, reason="a GPU computes the targets' logits apart")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", HEADS, ids=str)
+def test_a_class_with_the_targets_vector_does_not_beat_it(options, dtype):
+    head = te.DistributedFCSoftmax(300, 500, dtype=dtype, **options).requires_grad_(False)
+    for parameter in head.parameters():
+        parameter.copy_(parameter[0].clone())
+    for rows in 1, 3, 66:
+        ranks = head.target_rank(torch.randn(rows, 300, dtype=dtype), 7 * torch.arange(rows))
+        assert not ranks.any()

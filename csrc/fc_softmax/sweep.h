@@ -47,6 +47,9 @@ struct SweepInputs {
   at::Tensor kept;  // bytes that forward leaves for backward; there may be fewer than it asked for
   // An earlier forward, with other rows, has had these classes and these kept bytes.
   bool follows_block = false;
+  // For comparing targets with other classes. On the CPU, each target's logit is then the GEMM's,
+  // which has the same bits for equal vectors in all such sweeps.
+  bool compares_targets = false;
 
   int64_t rows() const { return input.size(0); }
   int64_t classes() const { return sample.defined() ? sample.size(0) : weight.size(0); }

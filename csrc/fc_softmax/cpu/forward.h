@@ -1,5 +1,5 @@
 // The CPU's forward sweep: an online softmax, which gives each row's RowStats, and for topk its
-// best logits. For target_rank it only counts.
+// best logits. For target_rank it only reads the targets' logits, or counts.
 //
 // A worker holds the running statistics of its rows, as one array per field. If the classes are the
 // outer axis, each worker has seen only its own, and the workers' statistics are merged at the end.
@@ -79,6 +79,7 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
     this->prefetch_next_block(tile, 1);
     this->prefetch_kept(tile);
     this->make_logits(tile);
+    if (problem_.compares_targets && above_ == nullptr) return read_targets(tile);
     exclude(tile, kMasked<A>);
     if (above_ != nullptr) return count_above(tile);
     for (const ListedEntry& entry : this->listed_) {
@@ -98,6 +99,12 @@ class ForwardWorker : public Worker<Gemm, ForwardWorker<Gemm>> {
 
   void end() {
     if (plan_.rows.is_outer) finish(this->outer_block_, {});
+  }
+
+  void read_targets(Tile tile) {
+    for (const Entry target : this->targets()) {
+      stats_of(target.row).target = this->value_at(tile, target);
+    }
   }
 
   void count_above(Tile tile) {

@@ -29,6 +29,7 @@ struct CpuSweepArgs {
   void* kept;
   int64_t kept_bytes;
   int64_t scratch_bytes;  // the limit on all threads' own arrays together
+  bool compares_targets;
 };
 
 struct CpuForward : CpuSweepArgs {

@@ -73,7 +73,7 @@ class Plan {
         stride(stride_for(problem.features)),
         rows{problem.input, problem.row_count, 0, Gemm::kMStep},
         classes{problem.weight, problem.class_count, 0, kLanes<A>},
-        uses_gemv(Gemm::kVnni == 1 && rows.count <= kMaxGemvRows &&
+        uses_gemv(Gemm::kVnni == 1 && !problem.compares_targets && rows.count <= kMaxGemvRows &&
                   rows.count <= 1 + problem.features / kGemvFeaturesPerRow) {
     rows.is_outer = classes.count <= rows.count;
     classes.is_outer = !rows.is_outer;

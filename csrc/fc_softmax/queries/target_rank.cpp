@@ -16,6 +16,7 @@ at::Tensor own_target_logits(const Shard& shard, const Batch& batch) {
   at::Tensor logits = allocate({rows}, shard.accumulator()).zero_();
   if (shard.columns() == 0) return logits;
   shard.for_each_target_sweep(batch, Phase::Forward, [&](int64_t first, Pass& pass) {
+    pass.inputs.compares_targets = true;
     pass.forward();
     logits.narrow(0, first, pass.inputs.rows()).copy_(pass.stats.select(1, kTarget));
   });
@@ -39,6 +40,7 @@ at::Tensor target_rank(const at::Tensor& input, const at::Tensor& weight, const 
   };
   const at::Tensor thresholds = over_ranks(own_target_logits(shard, batch));
   Pass pass = shard.start(Phase::Forward, batch);
+  pass.inputs.compares_targets = true;
   leave_out_lists(group, batch, pass);
   const at::Tensor ranks =
       over_ranks(pass.has_work() ? pass.sweep.count_above(pass.inputs, pass.stats, thresholds)

@@ -31,8 +31,8 @@ int64_t thread_scratch_bytes(const SweepInputs& inputs) {
 
 CpuSweepArgs describe(const SweepInputs& inputs) {
   const Options& options = inputs.options;
-  const bool narrow =
-      inputs.rows() > kMaxGemvRows && allows_bfloat16_gemm(options, inputs.features());
+  const bool narrow = (inputs.rows() > kMaxGemvRows || inputs.compares_targets) &&
+                      allows_bfloat16_gemm(options, inputs.features());
   return {.input = matrix_of(inputs.input),
           .columns = inputs.columns.const_data_ptr<int64_t>(),
           .margins = data_or_null(inputs.margins),
@@ -50,7 +50,8 @@ CpuSweepArgs describe(const SweepInputs& inputs) {
           .gemm_dtype = narrow ? ScalarType::BFloat16 : options.accumulator_dtype(),
           .kept = data_or_null(inputs.kept),
           .kept_bytes = inputs.kept.defined() ? inputs.kept.numel() : 0,
-          .scratch_bytes = thread_scratch_bytes(inputs)};
+          .scratch_bytes = thread_scratch_bytes(inputs),
+          .compares_targets = inputs.compares_targets};
 }
 
 class CpuSweep final : public Sweep {
