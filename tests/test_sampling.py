@@ -356,3 +356,15 @@ def follow_one_process(rank, size, device):
 @on_each_backend
 def test_three_ranks(backend, where):
     run_ranks(3, follow_one_process, where, backend=backend)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_embeds_sparse_gradient_shares_nothing_with_the_caller(device, dtype):
+    head = te.DistributedFCSoftmax(4, 9, sparse=True, device=device, dtype=dtype)
+    ids = torch.arange(3, device=device)
+    incoming = torch.ones(4, 3, device=device, dtype=dtype).T
+    head.embed(ids).backward(incoming)
+    te.clip_grad_norm_(head, 0.5, torch.inf)
+    head.embed(ids.add_(3)).backward(incoming)
+    expected = torch.tensor([0.5, 1, 0]).repeat_interleave(3)[:, None].expand(9, 4)
+    assert_close(head.weight.grad.to_dense(), expected.to(device, dtype))

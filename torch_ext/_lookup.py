@@ -46,7 +46,7 @@ class _LookUpOwn(torch.autograd.Function):
     def backward(context: Any, grad: Tensor) -> tuple[None, None, Tensor]:  # type: ignore[override]
         ids, own = context.saved_tensors
         kept = (own | grad.sum(1).isnan()).nonzero()[:, 0]
-        rows = ids[kept].unsqueeze(0), grad[kept]
+        rows = ids[kept].unsqueeze(0), grad.index_select(0, kept)
         return None, None, torch.sparse_coo_tensor(*rows, context.shape, check_invariants=False)
 
 
@@ -67,7 +67,10 @@ def look_up_own(ids: Tensor, weight: Tensor, start: int, sparse: bool, may_wait:
 
 def look_up(ids: Tensor, weight: Tensor, sparse: bool) -> Tensor:
     if sparse:
-        return torch.embedding(weight, ids, sparse=True)
+        # The gradient would be made of views of the ids and of the incoming gradient, which their
+        # owners may change. The product's backward makes a contiguous copy.
+        vectors = torch.embedding(weight, ids.clone(), sparse=True)
+        return vectors.flatten().mul(1).view_as(vectors)
     if not is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
         if is_compiling():  # the compiler has a backward of its own
             return torch.embedding(weight, ids)
