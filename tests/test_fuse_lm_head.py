@@ -414,3 +414,24 @@ def test_bad_labels(wrap, label):
     model = te.fuse_lm_head(wrap(tiny()))
     with pytest.raises((IndexError, RuntimeError), match=r"range|bounds|class"):
         model(**batch() | {"labels": torch.full((3, 7), label)})
+
+
+def test_a_wrapper_that_reads_the_logits_is_refused():
+    peft = pytest.importorskip("peft")
+    tokens = {"cpt_token_ids": [3, 4], "cpt_mask": [1, 1], "cpt_tokens_type_mask": [1, 2]}
+    model = peft.get_peft_model(tiny(), peft.CPTConfig(task_type="CAUSAL_LM", **tokens))
+    with pytest.raises(NotImplementedError, match="needs its logits as a tensor"):
+        te.fuse_lm_head(model)
+    assert model(**batch()).logits is not None
+
+
+def test_it_stays_fused_when_accelerate_takes_its_wrapper_off():
+    utils = pytest.importorskip("accelerate.utils")
+    model, arguments = tiny(), batch()
+    expected = model(**arguments).loss
+    model._original_forward = model.forward  # as prepare does under mixed precision
+    model.forward = utils.convert_outputs_to_fp32(model.forward)
+    model = utils.extract_model_from_parallel(te.fuse_lm_head(model), keep_fp32_wrapper=False)
+    output = model(**arguments)
+    assert output.logits is None
+    assert_close(output.loss, expected)

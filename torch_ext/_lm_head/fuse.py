@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from torch_ext._lm_head import trial
 from torch_ext._lm_head.call import Call, refuse
-from torch_ext._lm_head.layer import run_with_lazy_logits
-from torch_ext._lm_head.logits import LazyLogits
+from torch_ext._lm_head.layer import run_with_lazy_logits, without_logits
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -53,9 +52,10 @@ def fuse_lm_head(model: Model) -> Model:
     inner._lm_head_fusion = fusion
     # Hooks will not do, as PEFT calls forward directly.
     if "forward" in vars(inner):  # Accelerate's wrapper, which would bypass a subclass
-        forward = functools.partial(_forward, inner, inner.forward)
-        vars(forward)["__signature__"] = inspect.signature(inner.forward)
-        inner.forward = forward
+        inner.forward = _fused_method(inner, inner.forward)
+        if "_original_forward" in vars(inner):  # which its unwrap_model finds by __wrapped__
+            inner._original_forward = _fused_method(inner, inner._original_forward)
+            inner.forward.__wrapped__ = inner._original_forward
     else:
         stock: Any = type(inner)
         inner.__class__ = _fused_class(stock)
@@ -85,6 +85,12 @@ def _labels_position(model: nn.Module) -> int | None:
     parameters = inspect.signature(model.forward).parameters.values()
     positional = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
     return positional.index("labels") if "labels" in positional else None
+
+
+def _fused_method(model: nn.Module, stock: Callable[..., Any]) -> Any:
+    forward = functools.partial(_forward, model, stock)
+    vars(forward)["__signature__"] = inspect.signature(stock)
+    return forward
 
 
 @functools.cache
@@ -125,9 +131,7 @@ def _forward(model: Any, stock_forward: Callable[..., Any], /, *args: Any, **kwa
     )
     if checks:
         fusion.is_checked = True
-    if isinstance(output, tuple):
-        return tuple(None if isinstance(each, LazyLogits) else each for each in output)
-    return type(output)(**{k: v for k, v in output.items() if not isinstance(v, LazyLogits)})
+    return without_logits(output)
 
 
 def _labels(fusion: Fusion, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -43,6 +43,13 @@ def run_with_lazy_logits(
     return output
 
 
+def without_logits(output: Any) -> Any:
+    """A model's output, with None for its stand-ins."""
+    if isinstance(output, tuple):
+        return tuple(None if isinstance(each, LazyLogits) else each for each in output)
+    return type(output)(**{k: v for k, v in output.items() if not isinstance(v, LazyLogits)})
+
+
 class _LazyLayer:
     """Runs the layer's own code, adapters and hooks included, but for its widest products.
 

@@ -4,6 +4,7 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch_ext import _compat
 from torch_ext._dtensors import is_dtensor
 from torch_ext._lm_head.call import Call
-from torch_ext._lm_head.layer import is_fsdp_unit, run_with_lazy_logits
+from torch_ext._lm_head.layer import is_fsdp_unit, run_with_lazy_logits, without_logits
 from torch_ext._lm_head.logits import LazyLogits
 
 SEQUENCES, TOKENS = 2, 8
@@ -57,6 +58,12 @@ def compare_with_stock(caller: nn.Module, model: Any, path: str) -> None:
             call.refuse("it returns no loss for `labels`")
         try:
             ours = run_with_lazy_logits(model, path, call, forward)
+            if caller is not model:  # it will get no logits
+                stock = model.forward
+                with mock.patch.object(
+                    model, "forward", lambda *args, **kwargs: without_logits(stock(*args, **kwargs))
+                ):
+                    run_with_lazy_logits(model, path, call, forward)
         except (TypeError, AttributeError) as error:
             call.refuse(f"it needs its logits as a tensor ({error})")
     if not isinstance(ours.logits, LazyLogits):
