@@ -133,3 +133,9 @@ def test_what_is_left_out_is_named(tmp_path):
     assert_same(model, saved)
     with pytest.raises(ValueError, match="no place here, such as model/backbone"):
         te.load_checkpoint(tmp_path, model.backbone, strict=False)
+
+
+def test_resizing_keeps_a_computed_scale():
+    head = te.DistributedFCSoftmax(4, 9, cosine_scale=1.0)
+    head.cosine_scale = nn.Parameter(torch.tensor(2.0)).square()
+    assert head.resized(11).cosine_scale == 4

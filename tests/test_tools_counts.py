@@ -128,3 +128,11 @@ def test_a_program_starts_and_saves_counts(how):
     assert head.double().state_dict()["counted_steps"] == 2
     head.load_state_dict(nn.Linear(FEATURES, CLASSES).state_dict())
     assert head() == 1
+
+
+def test_counts_of_a_layer_that_was_dropped_from_the_state_are_ignored():
+    state = counting().head.state_dict()
+    del state["weight"], state["bias"]
+    head = counting(CLASSES + 5, filled=False).head
+    assert head.load_state_dict(state, strict=False).missing_keys == ["weight", "bias"]
+    assert_counts(head, filled=False)

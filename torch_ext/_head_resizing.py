@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch_ext import _groups
 from torch_ext._agreement import Layout, agree, class_range, size_mistake
 from torch_ext._compat import local_part
+from torch_ext._cosine import COSINE_OPTIONS
 from torch_ext._shards.mark import SHARDS, Head, layout_of
 
 
@@ -23,7 +25,13 @@ def resize(old: Head, num_classes: int) -> Head:
 
     shards = {name: each for name in SHARDS if (each := getattr(old, name)) is not None}
     new = object.__new__(type(old))
-    replaced = {id(each): None for each in (*shards.values(), old.class_counts)} | {id(old): new}
+    replaced: dict[int, Any] = {id(each): None for each in (*shards.values(), old.class_counts)} | {
+        id(old): new
+    }
+    # deepcopy refuses a scale or a margin that was computed from a Parameter.
+    options = (getattr(old, name) for name in COSINE_OPTIONS)
+    computed = [each for each in options if isinstance(each, Tensor) and not each.is_leaf]
+    replaced |= {id(each): each.clone() for each in computed}
     vars(new).update(copy.deepcopy(old.__getstate__(), replaced))
     new.num_classes, new._is_averaged = classes, False
     new._join(old.group_name)

@@ -28,6 +28,9 @@ def take_saved_counts(head: Head, state: dict[str, Any], prefix: str) -> dict[st
     own = counts_of(head)
     if not saved or not own:
         return None
+    has_other_classes = getattr(saved.get(COUNTS[0]), "shape", None) != (head.num_classes, 2)
+    if has_other_classes and prefix + "weight" not in state:  # the caller has dropped that layer
+        return None
     for name, kept in own.items():
         if not isinstance(saved.get(name), Tensor):
             raise ValueError(f"expected both {' and '.join(COUNTS)} as tensors, or neither")
