@@ -42,7 +42,7 @@ void reduce_row_grads(const Group& group, const Options& options, int64_t own_ro
 
 at::Tensor gather_incoming(const Group& group, const Options& options, const at::Tensor& own,
                            int64_t rows) {
-  const at::Tensor wide = dense_as(own, options.accumulator_dtype());
+  at::Tensor wide = dense_as(own, options.accumulator_dtype());
   if (!gathers_rows(group, options)) return wide;
   const at::Tensor all = own.dim() > 0
                              ? group.all_gather(pad_rows(wide, rows / group.size(), 0))
