@@ -25,9 +25,8 @@ def resize(old: Head, num_classes: int) -> Head:
 
     shards = {name: each for name in SHARDS if (each := getattr(old, name)) is not None}
     new = object.__new__(type(old))
-    replaced: dict[int, Any] = {id(each): None for each in (*shards.values(), old.class_counts)} | {
-        id(old): new
-    }
+    replaced: dict[int, Any] = {id(old): new}
+    replaced |= {id(each): None for each in (*shards.values(), old.class_counts)}
     # deepcopy refuses a scale or a margin that was computed from a Parameter.
     options = (getattr(old, name) for name in COSINE_OPTIONS)
     computed = [each for each in options if isinstance(each, Tensor) and not each.is_leaf]

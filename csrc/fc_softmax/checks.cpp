@@ -11,9 +11,8 @@ namespace {
 void check_floating(const char* op, const char* name, const at::Tensor& tensor,
                     const at::Tensor& input) {
   const ScalarType dtype = tensor.scalar_type();
-  TORCH_CHECK_TYPE(
-      dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf,
-      op, ": expected ", name, " to be float32, float64, bfloat16 or float16, but got ", dtype);
+  TORCH_CHECK_TYPE(is_floating(dtype), op, ": expected ", name,
+                   " to be float32, float64, bfloat16 or float16, but got ", dtype);
   TORCH_CHECK(tensor.device() == input.device(), op, ": expected ", name, " on input's device, ",
               input.device(), ", but got ", tensor.device());
 }
