@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import torch_ext as te
 from tests.backends import on_every_backend
+from tests.conftest import needs_gpu
 from tests.ranks import run_ranks
 from tests.reference import collectives as reference
 
@@ -256,7 +257,7 @@ def never_syncs(rank, size):
     torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_nccl_never_waits_on_the_host():
     run_ranks(2, never_syncs, backend="nccl")
 

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import torch_ext as te
 from tests.backends import on_every_backend
+from tests.conftest import needs_gpu
 from tests.ranks import run_ranks
 
 
@@ -124,6 +125,6 @@ def bound_device(rank, size, store):
         assert te.distributed.all_gather(torch.tensor(rank, device=gpu), [2, 1]).tolist() == [2, 1]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_only_members_take_part_with_a_bound_device(tmp_path):
     run_ranks(3, bound_device, tmp_path / "store")
