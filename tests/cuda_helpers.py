@@ -10,10 +10,13 @@ from tests.emulation.cards import CARDS, compute_capability
 from torch_ext._library import build
 
 
-def has_hopper_kernels():
+def has_fused_kernels():
     if EMULATED:
-        return compute_capability() == CARDS["H100"]
-    return torch.cuda.get_device_capability() == (9, 0) and "9.0" in build.cuda_targets
+        return compute_capability() >= CARDS["A100"]
+    major = torch.cuda.get_device_capability()[0]
+    return major != 10 and any(
+        8 <= int(t.split(".")[0]) <= major for t in build.cuda_targets.split()
+    )
 
 
 def shapes_of_products(step):

@@ -9,7 +9,7 @@ from tests.conftest import EMULATED, needs_gpu
 from tests.reference import fc_softmax as reference
 
 # For tests of the CUDA sweeps, which run on a GPU or in the emulation.
-needs_cuda_kernels = pytest.mark.kernels if EMULATED else needs_gpu
+needs_cuda_kernels = [pytest.mark.kernels] + [needs_gpu] * (not EMULATED)
 CUDA_DEVICE = "cpu" if EMULATED else "cuda"
 
 ARCFACE = {"cosine_scale": 64.0, "arc_margin": 0.5}

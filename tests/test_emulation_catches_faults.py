@@ -1,4 +1,4 @@
-"""Plants faults in a copy of Hopper's kernels, and checks that the emulation fails the loss's test.
+"""Plants faults in a copy of the fused kernels, and checks that the emulation fails their tests.
 
 One build holds them all, and an environment variable of a fault's name turns it on.
 """
@@ -21,12 +21,16 @@ pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not EMULATED, reason="test
 # As tests/emulation/run lays them out.
 STAGE = Path(__file__).parents[1]
 BUILD = STAGE.parent
-KERNELS = "fc_softmax/cuda/sm90"
+KERNELS = "fc_softmax/cuda"
 
 # Up to 128 features the kernels also sum the vectors, and beyond they store the exponentials.
-SUMS, STORES = (
-    f"test_fc_softmax_hopper.py::test_every_width[{features}-weighted-torch.float16-True]"
-    for features in (128, 512)
+SUMS, STORES, STORES_ON_AMPERE = (
+    f"test_fc_softmax_fused.py::test_every_width[{card}-{features}-weighted-torch.{dtype}-True]"
+    for card, features, dtype in [
+        ("H100", 128, "float16"),
+        ("H100", 512, "float16"),
+        ("A100", 200, "bfloat16"),
+    ]
 )
 SOFTMAX_TERM = (
     "test_fc_softmax.py::test_softmax_term_apart_from_the_targets[cpu-H100-72-bias-torch.float16-0]"
@@ -44,29 +48,43 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "DESCRIPTOR_WITHOUT_SWIZZLE": Fault(
-        "descriptor.cuh", "8 * 128 / 16 | kSwizzle128", "8 * 128 / 16", STORES, WRONG_VALUES
+        "sm90/descriptor.cuh", "8 * 128 / 16 | kSwizzle128", "8 * 128 / 16", STORES, WRONG_VALUES
     ),
     "DESCRIPTOR_WITH_HALF_THE_STRIDE": Fault(
-        "descriptor.cuh", "panel / 16 << 16", "panel / 32 << 16", SUMS, WRONG_VALUES
+        "sm90/descriptor.cuh", "panel / 16 << 16", "panel / 32 << 16", SUMS, WRONG_VALUES
     ),
     "PHASE_NEVER_FLIPS": Fault(
-        "pipeline.cuh", "phase ^= 1", "phase", STORES, "CUDA emulation: .*mbarrier"
+        "sm90/pipeline.cuh", "phase ^= 1", "phase", STORES, "CUDA emulation: .*mbarrier"
     ),
     "PRODUCER_AWAITS_THE_WRONG_PHASE": Fault(
-        "pipeline.cuh", "pipeline.phase ^ 1", "pipeline.phase", SUMS, "CUDA emulation: deadlock"
+        "sm90/pipeline.cuh",
+        "pipeline.phase ^ 1",
+        "pipeline.phase",
+        SUMS,
+        "CUDA emulation: deadlock",
     ),
     "STAGE_RELEASED_WHILE_WGMMA_READS_IT": Fault(
-        "pipeline.cuh", "wgmma_wait<1>()", "void()", STORES, WRONG_VALUES
+        "sm90/pipeline.cuh", "wgmma_wait<1>()", "void()", STORES, WRONG_VALUES
+    ),
+    "STAGE_READ_BEFORE_ITS_COPIES_END": Fault(
+        "sm80/pipeline.cuh",
+        "cp_async_wait<kAhead - 1>()",
+        "cp_async_wait<kAhead>()",
+        STORES_ON_AMPERE,
+        WRONG_VALUES,
+    ),
+    "STAGE_WITHOUT_A_BARRIER": Fault(
+        "sm80/pipeline.cuh", "__syncthreads()", "void()", STORES_ON_AMPERE, WRONG_VALUES
     ),
     "ONE_CLASS_PAST_THE_EDGE": Fault(
-        "stream_classes.cuh",
+        "fused/stream_classes.cuh",
         "index < logits.slab.count",
         "index <= logits.slab.count",
         SOFTMAX_TERM,
         WRONG_VALUES,
     ),
     "ONE_ROW_PAST_THE_EDGE": Fault(
-        "pipeline.cuh",
+        "fused/tile.cuh",
         "index < stream.held_count",
         "index <= stream.held_count",
         SUMS,
@@ -76,13 +94,13 @@ FAULTS = {
 
 
 def plant_faults(stage):
-    (stage / KERNELS).mkdir(parents=True)
     for name, fault in FAULTS.items():
         copy = stage / KERNELS / fault.header
         original = BUILD.parents[1] / "csrc" / KERNELS / fault.header
         source = (copy if copy.exists() else original).read_text()
         assert fault.right in source, f"{name} needs a new place"
         either = f'(std::getenv("{name}") ? {fault.wrong} : ({fault.right}))'
+        copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_text(source.replace(fault.right, either))
 
 

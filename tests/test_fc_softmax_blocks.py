@@ -94,7 +94,7 @@ def test_every_dtype(device, dtype, name):
     # ArcFace's logits are larger than the tolerances allow for.
     options = OPTIONS[name] | ({"cosine_scale": 16.0} if name == "arcface" else {})
     problem = problem_in_blocks(device, options, dtype, reduction="sum")
-    if EMULATED and dtype.itemsize == 2:  # Hopper keeps no logits of so few features
+    if (EMULATED or device == "cuda") and dtype.itemsize == 2:  # or no logits would be kept
         problem["softcap"] = None if name == "arcface" else 30.0
         problem["label_smoothing"] = 0.1 if name == "arcface" else 0.0
     check(problem, "blocks")

@@ -71,7 +71,7 @@ def test_float32_copies_keep_to_the_workspace(refused_dtype):
     problem = make_problem(rows, features, 8192, OPTIONS["softcap"], refused_dtype, CUDA_DEVICE)
     problem["workspace_mib"] = 0.25
     shapes = shapes_of_products(lambda: evaluate(te.fc_softmax_loss, problem, ["input", "bias"]))
-    widest = max(map(max, shapes))
+    widest = max(depth for _, depth, _ in shapes)  # of the products for the input's gradient
     tile_and_copies = widest * (rows * (2 + 4) + features * 4)
     assert 32 << 10 < tile_and_copies <= 64 << 10  # a quarter of the workspace is scratch
 
@@ -110,6 +110,22 @@ def test_long_lists_across_kept_and_recomputed_slabs(name, dtype):
     test_log_probs.check(
         test_log_probs.make_problem(3, 136, 9001, 2000, options, dtype, CUDA_DEVICE)
     )
+
+
+# The first 4,096 classes give a row's kept exponentials their reference.
+@pytest.mark.parametrize("first_bias", [0.0, -20.0, -60.0, -1e30, -torch.inf])
+def test_exponentials_of_logits_far_above_the_first(first_bias):
+    problem = make_problem(6, 520, 13_001, OPTIONS["bias"], torch.bfloat16, CUDA_DEVICE)
+    problem["bias"][:8200] += first_bias
+    problem["target"].fill_(9000)
+    actual, expected = {}, evaluate_exactly(problem)
+    shapes = shapes_of_products(lambda: actual.update(evaluate(te.fc_softmax_loss, problem)))
+    assert sum(a * b * c for a, b, c in shapes if a == 6 and b == 520) == 6 * 520 * 13_001
+    for each in actual, expected:
+        each["last"] = each["weight"][9001:]
+        if first_bias > -100:
+            each["first"] = each["weight"][:8200]
+    assert_near(actual, expected, TOLERANCE[torch.bfloat16])
 
 
 def test_what_is_kept_puts_no_bound_on_an_exported_batch():

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_ext as te
 from tests.conftest import needs_gpu
-from tests.fc_softmax_helpers import ARCFACE, OPTIONS
+from tests.fc_softmax_helpers import ARCFACE, OPTIONS, TOLERANCE, relative_error
 from tests.ranks import run_ranks
 from tests.reference import fc_softmax as reference
 
@@ -216,17 +216,57 @@ def test_shards_start_different():
     run_ranks(3, start_shards)
 
 
-def overflow_one_shard(rank, size):
-    head = te.DistributedFCSoftmax(4, 8, dtype=torch.float16)
-    nn.init.zeros_(head.weight)
-    input = torch.full((2, 4), 1000.0, dtype=torch.float16, requires_grad=True)
-    # Only class 0's gradient, on rank 0, is past float16's range.
-    (200 * head(input, torch.tensor([0, 0]))).backward()
-    assert not any(grad.isfinite().all() for grad in (input.grad, head.weight.grad))
+def overflow_one_shard(rank, size, where):
+    torch.set_default_device(where)
+    cases = [
+        (torch.float16, 1000.0, 200.0),
+        *itertools.product([torch.bfloat16, torch.float32], [1e37], [100.0]),
+        *itertools.product([torch.bfloat16, torch.float32], [100.0], [1e37]),
+    ]
+    for (dtype, feature, scale), overflows in itertools.product(cases, [True, False]):
+        head = te.DistributedFCSoftmax(4, 8, dtype=dtype)
+        nn.init.zeros_(head.weight)
+        input = torch.full((2, 4), feature, dtype=dtype, requires_grad=True)
+        # Only class 0's gradient, on rank 0, is past the dtype's range.
+        ((scale if overflows else scale / 10) * head(input, torch.tensor([0, 0]))).backward()
+        for grad in input.grad, head.weight.grad:
+            assert grad.isfinite().all() != overflows, (dtype, feature, overflows)
 
 
-def test_an_overflow_shows_on_all_ranks():
-    run_ranks(2, overflow_one_shard)
+@pytest.mark.kernels
+@on_each_backend
+def test_an_overflow_shows_on_all_ranks(backend, where):
+    run_ranks(2, overflow_one_shard, where, backend=backend)
+
+
+def overlap_the_exchange(rank, size):
+    torch.set_default_device("cuda")
+    # The dtype, features, rows and options lead to kept scores, kept exponentials, and blocks.
+    for dtype, features, rows, keywords in [
+        (torch.float32, 40, 50, {}),
+        (torch.bfloat16, 200, 50, {"replicated_input": True}),
+        (torch.float32, 40, 600, {"workspace_mib": 1}),
+    ]:
+        linear = nn.Linear(features, 1002, bias=False, dtype=dtype)
+        head = te.DistributedFCSoftmax(features, 1002, bias=False, dtype=dtype, **keywords)
+        head.load_state_dict(linear.state_dict())
+        parts = 1 if head.replicated_input else size
+        inputs = torch.randn(parts, rows, features, dtype=dtype, requires_grad=True)
+        targets = torch.randint(1002, (parts, rows))
+        with torch.autograd.profiler.profile() as profile:
+            loss = head(inputs[rank % parts], targets[rank % parts])
+            grad, _ = torch.autograd.grad(loss, [inputs, head.weight])
+        names = [event.name for event in profile.function_events]
+        exchange = "c10d::allreduce_" if head.replicated_input else "c10d::_reduce_scatter_base_"
+        assert "aten::addmm" in names[names.index(exchange) :]
+        loss = reference.fc_softmax_loss(inputs.double(), linear.weight.double(), targets)
+        expected = parts * torch.autograd.grad(loss, inputs)[0][rank % parts].double()
+        assert relative_error(grad[rank % parts], expected) < TOLERANCE[dtype]
+
+
+@needs_gpu
+def test_the_inputs_gradient_is_sent_before_the_weights_last_product():
+    run_ranks(2, overlap_the_exchange, backend="nccl")
 
 
 def capture_a_graph(rank, size):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 import resource
 from pathlib import Path
@@ -11,8 +12,8 @@ import torch
 
 import torch_ext as te
 from tests.conftest import EMULATED
-from tests.cuda_helpers import has_hopper_kernels, peak_bytes, shapes_of_products
-from tests.emulation.cards import DRY_RUN, choose_card
+from tests.cuda_helpers import has_fused_kernels, peak_bytes, shapes_of_products
+from tests.emulation.cards import CARDS, DRY_RUN, VARIABLE, choose_card
 from tests.fc_softmax_helpers import (
     CUDA_DEVICE,
     OPTIONS,
@@ -22,11 +23,13 @@ from tests.fc_softmax_helpers import (
     evaluate_exactly,
     make_problem,
     needs_cuda_kernels,
+    relative_error,
     under_autocast,
 )
+from tests.ranks import run_ranks
 from tests.test_fc_softmax_blocks import expect
 
-pytestmark = [needs_cuda_kernels, pytest.mark.kernels]
+pytestmark = needs_cuda_kernels
 huge = (lambda test: test) if EMULATED else pytest.mark.huge(gib=12)
 
 
@@ -124,14 +127,32 @@ def test_the_default_shrinks_rather_than_run_out_of_memory(make_layer, rows, red
             step(workspace_mib=2048)
 
 
-# cuBLAS adds to the weight's gradient itself only for a multiple of 8 features, without cosines or
-# float16. Past 512 features the weight's copy is kept only if a block's logits fit beside it, which
+def train_on_different_cards(rank, size):
+    os.environ[VARIABLE] = str(CARDS[["T4", "A100", "H100"][rank]])
+    for features, dtype in (48, torch.bfloat16), (136, torch.float16):
+        problem = make_problem(1200, features, 384)
+        head = te.DistributedFCSoftmax(features, 384, bias=False, workspace_mib=0.25)
+        head.load_state_dict({"weight": problem["weight"]})
+        with torch.autocast("cpu", dtype):
+            head(*(problem[name].chunk(size)[rank] for name in ("input", "target"))).backward()
+        expected = evaluate_exactly(problem)["weight"][head.class_start : head.class_end]
+        assert relative_error(head.weight.grad, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.skipif(not EMULATED, reason="needs three kinds of GPU")
+def test_ranks_on_different_cards_come_to_one_plan():
+    run_ranks(3, train_on_different_cards)
+
+
+# cuBLAS adds to the weight's gradient itself only for a multiple of 8 features, and not in float16.
+# Past 512 features the weight's copy is kept only if a block's logits fit beside it, which
 # here those of the shorter last block alone would.
 @pytest.mark.parametrize(
     ("features", "name", "dtype"),
     [
         (136, "bias", torch.bfloat16),
         (136, "cosine", torch.bfloat16),
+        (137, "cosine", torch.bfloat16),
         (21, "all_cosine", torch.float16),
         (520, "bias", torch.bfloat16),
     ],
@@ -155,7 +176,7 @@ def test_blocks_add_up(features, name, dtype):
 
     with expect("blocks"):
         products = count_products(step, rows, math.ceil(features / 8) * 8, classes)
-    assert int(products) == (2 if features == 136 and has_hopper_kernels() else 3)
+    assert int(products) == (2 if 128 < features <= 512 and has_fused_kernels() else 3)
     for each in actual, expected:
         each["classes without targets"] = each["weight"][100:]
     assert_near(actual, expected, TOLERANCE[dtype])

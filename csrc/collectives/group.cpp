@@ -73,6 +73,22 @@ at::Tensor Group::all_reduce(const at::Tensor& input, Reduction reduction) const
   return run(transport_.get(), &Transport::all_reduce, input, input.sym_sizes(), reduction);
 }
 
+Group::Pending Group::start_sum(const at::Tensor& input, bool scatters) const {
+  if (transport_ == nullptr || !transport_->has_own_stream(input)) {
+    return [*this, input, scatters] {
+      return scatters ? reduce_scatter(input, Reduction::Sum) : all_reduce(input, Reduction::Sum);
+    };
+  }
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  c10::SymDimVector shape(input.sym_sizes());
+  shape[0] /= size_;
+  const at::Tensor output = scatters ? allocate(shape, input.options()) : input;
+  return [work = transport_->start_sum(input, output), output] {
+    work->wait();
+    return output;
+  };
+}
+
 at::Tensor Group::all_to_all(const at::Tensor& input) const {
   check_divisible("all_to_all", input, size_);
   const std::vector<int64_t> equal_parts;

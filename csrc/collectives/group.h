@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <memory>
 #include <string_view>
 
@@ -28,6 +29,13 @@ class Group {
   at::Tensor all_reduce(const at::Tensor& input, Reduction reduction) const;
   // Block r of dimension 0 goes to rank r, and block r of the result comes from it.
   at::Tensor all_to_all(const at::Tensor& input) const;
+
+  // Gives a collective's result, when it is called.
+  using Pending = std::function<at::Tensor()>;
+  // A sum by reduce_scatter, or else all_reduce, of contiguous float32 or float64. It may overwrite
+  // `input`. NCCL runs it beside what follows on the current stream; other backends only once the
+  // result is asked for. No other collective may come in between.
+  Pending start_sum(const at::Tensor& input, bool scatters) const;
 
  private:
   std::shared_ptr<const Transport> transport_;  // null for a single rank

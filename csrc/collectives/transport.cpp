@@ -173,6 +173,16 @@ void Transport::all_reduce(const at::Tensor& input, at::Tensor& output, Reductio
   output.resize_(input.sizes());
 }
 
+bool Transport::has_own_stream(const at::Tensor& input) const {
+  return input.is_cuda() && input.numel() > 0 && kind(input.device()) == Kind::Other;
+}
+
+c10::intrusive_ptr<c10d::Work> Transport::start_sum(at::Tensor input, at::Tensor output) const {
+  if (!output.is_same(input)) return group_->_reduce_scatter_base(output, input);
+  std::vector<at::Tensor> in_place{input};
+  return group_->allreduce(in_place);
+}
+
 Transport::Kind Transport::kind(c10::Device device) const {
   const std::vector<c10::Device> devices = group_->getDeviceTypes();
   if (std::ranges::count(devices, c10::Device(device.type())) == 0) return Kind::Other;

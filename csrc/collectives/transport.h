@@ -26,6 +26,10 @@ class Transport {
   // It may replace the output by one with room for padding.
   void all_reduce(const at::Tensor& input, at::Tensor& output, Reduction reduction) const;
 
+  // Whether start_sum() takes it: a reduce-scatter, or an all-reduce if `output` is `input`.
+  bool has_own_stream(const at::Tensor& input) const;
+  c10::intrusive_ptr<c10d::Work> start_sum(at::Tensor input, at::Tensor output) const;
+
  private:
   enum class Kind : uint8_t { Shm, Gloo, Other };
 

@@ -1,4 +1,4 @@
-// Shared by the .cu files. They start kernels only through start_kernel(), so that the tests can
+// Shared by the .cu files. They start kernels only through these functions, so that the tests can
 // compile them as C++ and run them on host threads.
 #pragma once
 
@@ -31,6 +31,22 @@ void start_kernel(void (*kernel)(Params...), dim3 grid, dim3 block, const CudaCo
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   kernel<<<grid, block, 0, context.stream>>>(args...);
   check_cuda(cudaGetLastError());
+}
+
+template <class Kernel, class... Args>
+void start_with_shared_memory(Kernel kernel, dim3 grid, dim3 block, int bytes,
+                              const CudaContext& context, const Args&... args) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  kernel<<<grid, block, bytes, context.stream>>>(args...);
+  check_cuda(cudaGetLastError());
+}
+
+// The compute capability for which the kernel's code on the current device was written.
+template <class Kernel>
+int virtual_architecture(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion;
 }
 #endif
 

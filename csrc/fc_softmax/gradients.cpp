@@ -1,11 +1,23 @@
 #include "fc_softmax/gradients.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 
 #include "core/allocate.h"
+#include "core/launch.h"
+#include "fc_softmax/gradient_kernels.h"
 
 namespace torch_ext::fc_softmax {
+namespace {
+
+// The smallest value of the accumulator's type that rounds to infinity in `dtype`.
+double least_overflow(ScalarType dtype) {
+  if (dtype == at::kHalf) return 0x1.ffep15;
+  return dtype == at::kBFloat16 ? 0x1.ffp127 : std::numeric_limits<double>::infinity();
+}
+
+}  // namespace
 
 LayerGrads allocate_grads(const Group& group, const Shard& shard, int64_t rows, int64_t columns,
                           ScalarType input_dtype, ScalarType weight_dtype) {
@@ -24,13 +36,17 @@ LayerGrads allocate_grads(const Group& group, const Shard& shard, int64_t rows, 
   return grads;
 }
 
-void reduce_row_grads(const Group& group, const Options& options, int64_t own_rows,
-                      ScalarType input_dtype, LayerGrads& grads) {
+void fill_and_reduce(const Group& group, const Options& options, int64_t own_rows,
+                     ScalarType input_dtype, LayerGrads& grads, c10::function_ref<void()> fill) {
   const bool gathers = gathers_rows(group, options);
+  Group::Pending sum;
   if (options.input_grad && group.size() > 1) {
-    grads.input = gathers ? group.reduce_scatter(grads.input, Reduction::Sum).slice(0, 0, own_rows)
-                          : group.all_reduce(grads.input, Reduction::Sum);
-    grads.input = grads.input.to(input_dtype);
+    grads.on_input_ready = [&] { sum = group.start_sum(grads.input, /*scatters=*/gathers); };
+  }
+  fill();
+  if (const auto start = std::exchange(grads.on_input_ready, nullptr)) {
+    if (!sum) start();
+    grads.input = sum().slice(0, 0, own_rows).to(input_dtype);
   }
   if (!options.margins_grad) return;
   const at::Tensor all =
@@ -38,6 +54,30 @@ void reduce_row_grads(const Group& group, const Options& options, int64_t own_ro
   const int64_t first = gathers ? all.size(0) / group.size() * group.rank() : 0;
   grads.margins = at::cat(
       {all.narrow(0, first, own_rows).mul(grads.input_factor), all.sum(0, /*keepdim=*/true)});
+}
+
+OverflowSearch::OverflowSearch(const Options& options, at::TensorList factors)
+    : options_(options),
+      magnitude_(at::ones({}, factors[0].options().dtype(options.accumulator_dtype()))) {
+  for (const at::Tensor& factor : factors) {
+    if (!factor.defined() || factor.numel() == 0) continue;
+    magnitude_.addcmul_(magnitude_, factor.abs().amax());
+  }
+}
+
+at::Tensor OverflowSearch::in(const at::Tensor& grad, std::optional<ScalarType> dtype,
+                              const at::Tensor& factor) const {
+  if (!grad.defined()) return at::zeros({1}, magnitude_.options());
+  const ScalarType rounded = dtype.value_or(grad.scalar_type());
+  const at::Tensor marks =
+      allocate({ceil_div(grad.numel(), SpanKernel::kSpan)}, magnitude_.options());
+  launch(grad.device(),
+         FindOverflow{{options_.items(marks.numel()), matrix_of(grad.view({1, grad.numel()})),
+                       grad.numel(), data_or_null(factor)},
+                      rounded == at::kHalf ? nullptr : magnitude_.const_data_ptr(),
+                      least_overflow(rounded),
+                      marks.data_ptr()});
+  return marks.sum(0, /*keepdim=*/true);
 }
 
 at::Tensor gather_incoming(const Group& group, const Options& options, const at::Tensor& own,
@@ -65,12 +105,15 @@ std::vector<at::Tensor> sweep_back(const Group& group, const Shard& shard, Pass&
   const Layer& layer = shard.layer();
   LayerGrads grads = allocate_grads(group, shard, pass.inputs.rows(), shard.columns(),
                                     input.scalar_type(), layer.weight.scalar_type());
-  pass.backward(row_grads, grads);
-  reduce_row_grads(group, options, input.size(0), input.scalar_type(), grads);
+  fill_and_reduce(group, options, input.size(0), input.scalar_type(), grads,
+                  [&] { pass.backward(row_grads, grads); });
   if (layer.bias && options.bias_grad) grads.bias = grads.bias.to(layer.bias->scalar_type());
   if (group.size() > 1) {
-    share_overflow(group, {grads.weight, grads.bias}, {grads.input, grads.weight, grads.bias},
-                   shard.accumulator());
+    // A RowGrad's first field is no factor.
+    const OverflowSearch search(
+        options, {row_grads.slice(1, 1), pass.inputs.input, pass.inputs.listed_values});
+    share_overflow(group, search.in(grads.weight).add_(search.in(grads.bias)),
+                   {grads.input, grads.weight, grads.bias});
   }
   const auto whole = [&](const at::Tensor& by_column, const MaybeTensor& parameter) {
     if (!by_column.defined() || !parameter) return or_empty({}, input);

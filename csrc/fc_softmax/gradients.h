@@ -13,10 +13,28 @@ enum GradPlace : uint8_t { kInputGrad, kWeightGrad, kBiasGrad, kMarginsGrad, kGr
 LayerGrads allocate_grads(const Group& group, const Shard& shard, int64_t rows, int64_t columns,
                           ScalarType input_dtype, ScalarType weight_dtype);
 
-// Sums the gradients of the input and the margins over the shards, and keeps this rank's rows. The
-// margins' get a last row, for the scalars.
-void reduce_row_grads(const Group& group, const Options& options, int64_t own_rows,
-                      ScalarType input_dtype, LayerGrads& grads);
+// Calls fill(), which fills in `grads`. Then it sums the gradients of the input and the margins
+// over the shards, and keeps this rank's rows. The margins' get a last row, for the scalars. The
+// input's exchange starts as soon as the sweep allows.
+void fill_and_reduce(const Group& group, const Options& options, int64_t own_rows,
+                     ScalarType input_dtype, LayerGrads& grads, c10::function_ref<void()> fill);
+
+// Looks for values that are not finite in a shard's gradients. Beyond float16, it reads them only
+// if something that they are proportional to is huge itself.
+class OverflowSearch {
+ public:
+  // Undefined `factors` are skipped.
+  OverflowSearch(const Options& options, at::TensorList factors);
+
+  // [1]: NaN if `grad`, times the scalar `factor` and rounded to `dtype`, is not finite, or else
+  // zero. `grad` is contiguous, or undefined.
+  at::Tensor in(const at::Tensor& grad, std::optional<ScalarType> dtype = {},
+                const at::Tensor& factor = {}) const;
+
+ private:
+  const Options& options_;
+  at::Tensor magnitude_;
+};
 
 // The gradient that comes in for each row of all ranks. The objective is the mean over ranks of
 // what each calls backward on, which under replicated_input is the same on all.

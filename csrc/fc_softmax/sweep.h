@@ -5,6 +5,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+
 #include "fc_softmax/matrix.h"
 #include "fc_softmax/options.h"
 #include "fc_softmax/row_kernels.h"
@@ -69,6 +71,9 @@ struct LayerGrads {
   at::Tensor margins;
   double input_factor = 1;   // for `input` alone
   bool accumulates = false;  // into `weight`, which then has the accumulator's dtype, and `bias`
+  bool is_last = true;       // until the sweep that says so, `weight` may hold an unfinished sum
+  // If set, a sweep may call it once `input` is complete and there is still work on `weight`.
+  std::function<void()> on_input_ready;
 };
 
 // What the planner needs to know of a device.
@@ -95,9 +100,10 @@ class Sweep {
   virtual c10::SymInt kept_bytes(const c10::SymInt& rows, const c10::SymInt& classes,
                                  const at::Tensor& weight, const Options& options) const = 0;
 
-  // Nothing if the sweep gains nothing by keeping logits.
-  virtual std::optional<BlockSizes> block_sizes(const at::Tensor& weight,
-                                                const Options& options) const = 0;
+  // Nothing if the sweep gains nothing by keeping logits. With `on_any_card`, the answer is the
+  // same for all devices of this type.
+  virtual std::optional<BlockSizes> block_sizes(const at::Tensor& weight, const Options& options,
+                                                bool on_any_card) const = 0;
 
   // `bytes`, or fewer if the weight's device has no room for that many.
   virtual int64_t affordable(int64_t bytes, const at::Tensor& /*weight*/) const { return bytes; }

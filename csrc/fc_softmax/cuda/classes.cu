@@ -157,8 +157,9 @@ __global__ void __launch_bounds__(kClassThreads)
     return;
   }
   const auto finish = [&](A square_sum) {
-    scale = inverse_norm(square_sum);
-    if (group.begin == 0) static_cast<A*>(args.inverse_norms)[group.index] = scale;
+    const A inverse = inverse_norm(square_sum);
+    if (group.begin == 0) static_cast<A*>(args.inverse_norms)[group.index] = inverse;
+    if (args.normalizes) scale = inverse;
   };
   group.reduce_then_write<A>(
       load, [](const Values<A>& values) { return dot(values, values); }, finish, write);

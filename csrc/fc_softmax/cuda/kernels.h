@@ -23,14 +23,14 @@ struct Slab {
   int64_t end() const { return first + count; }
 };
 
-// Finds the slab's inverse norms, or copies its vectors for the GEMMs. If it does both, the copies
-// are normalised.
+// Finds the slab's inverse norms, or copies its vectors for the GEMMs, or both.
 struct PrepareClasses {
   Slab slab;
   Matrix weight;
   int64_t features;
   void* inverse_norms;
   Matrix copy;
+  bool normalizes;  // the copy
 };
 
 // logit = softcap(scale * class_scale * scores + bias)
@@ -52,6 +52,19 @@ struct SlabLogits {
 struct SlabStats : SlabLogits {
   void* stats;
   bool store_logits;
+};
+
+// A row's stored exponentials are factor * scale * class_scale * exp(logit - reference).
+struct RowScale {
+  float reference;
+  float factor;
+};
+
+// As SlabStats, for bfloat16 and a plain softmax. It stores the exponentials over the scores, with
+// zero for the target's, and chooses their RowScales.
+struct SlabExponentials : SlabLogits {
+  RowStats<float>* stats;
+  RowScale* row_scales;
 };
 
 // Adds to each row's count how many of its logits are above its threshold, the target's aside. The
@@ -86,6 +99,7 @@ struct FinishClasses {
 namespace torch_ext {
 TE_DECLARE_CUDA_KERNEL(fc_softmax::PrepareClasses);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::SlabStats);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::SlabExponentials);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::SlabCount);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::SlabGrad);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::FinishClasses);

@@ -43,19 +43,6 @@ at::Tensor columns_of_pairs(const SweepInputs& inputs) {
   return at::cat({targets, inputs.listed}, 1).masked_fill_(targets.eq(kIgnored), kIgnored).view(-1);
 }
 
-void add_pairs_to_classes(const SweepInputs& inputs, const PairTerms& terms,
-                          const SweepGrads& swept) {
-  const auto [columns, order] = columns_of_pairs(inputs).sort(/*stable=*/true, 0, false);
-  const at::Tensor rows = terms.per_row == 1 ? order : order.div(terms.per_row, "floor");
-  const int64_t count = columns.size(0);
-  const int64_t spans = swept.weight.defined() ? feature_spans(inputs) : 1;
-  launch_cuda(columns.device(),
-              AddPairsToClasses{inputs.items(count * spans), pairs_of(inputs), count,
-                                columns.const_data_ptr<int64_t>(), order.const_data_ptr<int64_t>(),
-                                rows.const_data_ptr<int64_t>(), terms.data, matrix_of(swept.weight),
-                                data_or_null(swept.bias)});
-}
-
 }  // namespace
 
 void prepare_rows(const SweepInputs& inputs, const TargetColumns& targets,
@@ -76,14 +63,14 @@ void mask_listed(const SweepInputs& inputs, Slab slab, const at::Tensor& scores)
                                           slab, matrix_of(scores)});
 }
 
-void add_pairs(const SweepInputs& inputs, const at::Tensor& row_grads, const SweepGrads& swept,
-               const LayerGrads& grads) {
+at::Tensor add_pairs_to_rows(const SweepInputs& inputs, const at::Tensor& row_grads,
+                             const SweepGrads& swept, const LayerGrads& grads) {
   const c10::Device device = inputs.weight.device();
   const int64_t rows = inputs.rows();
   const Pairs pairs = pairs_of(inputs);
   const Lists lists = lists_of(inputs);
   const auto* columns = inputs.columns.const_data_ptr<int64_t>();
-  const at::Tensor room = allocate({rows, 1 + lists.length, kPairTermFields}, inputs.accumulator());
+  at::Tensor room = allocate({rows, 1 + lists.length, kPairTermFields}, inputs.accumulator());
   const PairTerms terms{room.data_ptr(), room.size(1)};
   if (lists.length > 0) launch_measure_listed(inputs, terms);
   if (lists.length > 0 && swept.gemm_input.defined()) {
@@ -93,7 +80,21 @@ void add_pairs(const SweepInputs& inputs, const at::Tensor& row_grads, const Swe
   launch_cuda(device, FinishRows{inputs.items(rows), pairs, columns, row_grads.const_data_ptr(),
                                  matrix_of(swept.gemm_input), grads.input_factor,
                                  matrix_of(grads.input), data_or_null(grads.margins), terms});
-  if (swept.weight.defined() || swept.bias.defined()) add_pairs_to_classes(inputs, terms, swept);
+  return room;
+}
+
+void add_pairs_to_classes(const SweepInputs& inputs, const at::Tensor& terms,
+                          const SweepGrads& swept) {
+  if (!swept.weight.defined() && !swept.bias.defined()) return;
+  const auto [columns, order] = columns_of_pairs(inputs).sort(/*stable=*/true, 0, false);
+  const at::Tensor rows = terms.size(1) == 1 ? order : order.div(terms.size(1), "floor");
+  const int64_t count = columns.size(0);
+  const int64_t spans = swept.weight.defined() ? feature_spans(inputs) : 1;
+  launch_cuda(columns.device(),
+              AddPairsToClasses{inputs.items(count * spans), pairs_of(inputs), count,
+                                columns.const_data_ptr<int64_t>(), order.const_data_ptr<int64_t>(),
+                                rows.const_data_ptr<int64_t>(), terms.const_data_ptr(),
+                                matrix_of(swept.weight), data_or_null(swept.bias)});
 }
 
 }  // namespace torch_ext::fc_softmax

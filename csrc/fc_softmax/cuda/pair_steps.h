@@ -12,9 +12,11 @@ void prepare_rows(const SweepInputs& inputs, const TargetColumns& targets, const
 void measure_listed(const SweepInputs& inputs);
 void mask_listed(const SweepInputs& inputs, Slab slab, const at::Tensor& scores);
 
-// Adds the terms of targets and lists to the slabs' gradients. Those of weight and bias stay in
-// `swept`; those of the input and the margins go to `grads`.
-void add_pairs(const SweepInputs& inputs, const at::Tensor& row_grads, const SweepGrads& swept,
-               const LayerGrads& grads);
+// These two add the terms of targets and lists to the slabs' gradients. The first completes those
+// of the input and the margins in `grads`, and returns the PairTerms for the second.
+at::Tensor add_pairs_to_rows(const SweepInputs& inputs, const at::Tensor& row_grads,
+                             const SweepGrads& swept, const LayerGrads& grads);
+void add_pairs_to_classes(const SweepInputs& inputs, const at::Tensor& terms,
+                          const SweepGrads& swept);
 
 }  // namespace torch_ext::fc_softmax

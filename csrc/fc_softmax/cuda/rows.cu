@@ -3,6 +3,7 @@
 #include "fc_softmax/cuda/list_kernels.h"
 #include "fc_softmax/cuda/target_kernels.h"
 #include "fc_softmax/cuda/tuning.h"
+#include "fc_softmax/gradient_kernels.h"
 #include "fc_softmax/loss/kernels.h"
 #include "fc_softmax/queries/kernels.h"
 #include "fc_softmax/sampling/kernels.h"
@@ -90,5 +91,7 @@ TE_FOR_EACH_QUERY_KERNEL(TE_DEFINE_ROW_KERNEL)
 TE_FOR_EACH_SAMPLING_KERNEL(TE_DEFINE_ROW_KERNEL)
 TE_FOR_EACH_TARGET_KERNEL(TE_DEFINE_ROW_KERNEL)
 TE_FOR_EACH_LIST_KERNEL(TE_DEFINE_ROW_KERNEL)
+TE_DEFINE_ROW_KERNEL(fc_softmax::ScaleValues)
+TE_DEFINE_ROW_KERNEL(fc_softmax::FindOverflow)
 
 }  // namespace torch_ext

@@ -233,6 +233,118 @@ __global__ void __launch_bounds__(kStatsThreads) slab_stats(SlabStats args) {
   if (lane == 0) static_cast<RowStats<A>*>(args.stats)[first_row + warp].merge(merged);
 }
 
+// Every thread gets the result.
+template <class Combine>
+__device__ float block_reduce(float value, float neutral, Combine combine) {
+  __shared__ float by_warp[kStatsThreads / kWarpSize];
+  const unsigned lane = threadIdx.x % kWarpSize;
+  value = warp_reduce(value, combine);
+  __syncthreads();  // an earlier call may still be reading
+  if (lane == 0) by_warp[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  return warp_reduce(lane < blockDim.x / kWarpSize ? by_warp[lane] : neutral, combine);
+}
+
+__device__ float block_max(float value) {
+  return block_reduce(value, kLowest<float>, [](float a, float b) { return std::fmax(a, b); });
+}
+
+// One thread's share of a row whose scores become exponentials, in place.
+template <Level kLevel>
+struct RowExponentials {
+  using T = c10::BFloat16;
+  using Some = Classes<T, kLevel>;
+
+  // The pack at `begin`, or zeros past the row's end.
+  __device__ Pack<T> load(int64_t begin) const {
+    if (begin >= args.slab.count) return {};
+    return *reinterpret_cast<const Pack<T>*>(args.scores.row<T>(blockIdx.x) + begin);
+  }
+
+  // Their logits, and the largest of them.
+  __device__ float mask(const Some& classes, const Pack<T>& dots,
+                        typename Some::Values& logits) const {
+    logits = classes.logits(dots);
+    classes.exclude(logits, target, kMasked<float>);
+    float largest = kLowest<float>;
+#pragma unroll
+    for (const float logit : logits.values) largest = std::fmax(largest, logit);
+    return largest;
+  }
+
+  __device__ void raise_max(int64_t begin, int64_t end) {
+    typename Some::Values logits;
+    for (; begin < end; begin += step) {
+      max = std::fmax(max, mask(Some(args, begin), load(begin), logits));
+    }
+  }
+
+  // Goes on until a logit is too far above the reference, and returns where it has stopped.
+  __device__ int64_t convert(int64_t begin) {
+    for (Pack<T> next = load(begin); begin < args.slab.count; begin += step) {
+      const Pack<T> dots = next;
+      next = load(begin + step);
+      const Some classes(args, begin);
+      typename Some::Values values;
+      max = std::fmax(max, mask(classes, dots, values));
+      if (max > reference + kMaxReferenceError) break;
+#pragma unroll
+      for (int i = 0; i < Some::kSize; ++i) {
+        values.values[i] = exp_for<T>(values.values[i] - reference);
+        sum += values.values[i];
+        if constexpr (!Some::kPlain) values.values[i] *= classes.scale.values[i];
+      }
+      classes.store(args.scores, blockIdx.x, values);
+    }
+    return begin;
+  }
+
+  // For the exponentials that have been stored, from `begin` to `end`.
+  __device__ void move_reference(float moved, int64_t begin, int64_t end) {
+    const float decay = std::exp(reference - moved);
+    reference = moved;
+    sum *= decay;
+    for (; begin < end; begin += step) {
+      const Pack<T> stored = load(begin);
+      typename Some::Values values;
+#pragma unroll
+      for (int i = 0; i < Some::kSize; ++i) values.values[i] = float(stored.values[i]) * decay;
+      Some(args, begin).store(args.scores, blockIdx.x, values);
+    }
+  }
+
+  const SlabLogits& args;
+  int64_t target;
+  int64_t step;
+  float max = kLowest<float>;
+  float reference = 0;
+  float sum = 0;
+};
+
+// A thread block takes one row, and reads it once. The reference is the largest of the first
+// logits. Rarely a later one lies too far above that, and then the row takes a second pass.
+template <Level kLevel>
+__global__ void __launch_bounds__(kStatsThreads)
+    slab_exponentials(const __grid_constant__ SlabExponentials args) {
+  constexpr int64_t kSize = Pack<c10::BFloat16>::kSize;
+  const int64_t first = threadIdx.x * kSize;
+  const int64_t count = args.slab.count;
+  RowExponentials<kLevel> row{args, args.columns[blockIdx.x] - args.slab.first, blockDim.x * kSize};
+  row.raise_max(first, std::min(row.step, count));
+  row.reference = block_max(row.max);
+  const int64_t stop = row.convert(first);
+  if (__syncthreads_or(stop < count)) {
+    row.raise_max(stop, count);
+    row.move_reference(block_max(row.max), first, stop);
+    row.convert(stop);
+  }
+  const float max = block_max(row.max);
+  const float sum = block_reduce(row.sum, 0, [](float a, float b) { return a + b; });
+  if (threadIdx.x != 0) return;
+  args.stats[blockIdx.x].merge({max, sum * std::exp(row.reference - max)});
+  args.row_scales[blockIdx.x] = {row.reference, 1};
+}
+
 // A thread block takes one row. Integers add up to the same in any order.
 template <class A>
 __global__ void __launch_bounds__(kCountThreads) slab_count(SlabCount args) {
@@ -295,15 +407,24 @@ int threads_for(const Slab& slab, int most) {
       std::min<int64_t>(round_up(ceil_div(slab.count, Pack<T>::kSize), kWarpSize), most));
 }
 
+Level lowest_level(const SlabLogits& args) {
+  const Formula& formula = args.formula;
+  if (args.correction != nullptr || formula.entropy || (args.has_masks && formula.softcap != 0)) {
+    return Level::All;
+  }
+  const bool is_plain = args.bias == nullptr && args.scale == 1 && args.class_scale == nullptr &&
+                        formula.softcap == 0 && formula.label_smoothing == 0;
+  return is_plain ? Level::Plain : Level::Common;
+}
+
 // Calls body(T{}, level) with the scores' type, and the lowest Level that serves the arguments.
 template <class Body>
 void dispatch_scores(const SlabLogits& args, const Body& body) {
-  const Formula& formula = args.formula;
+  const Level level = lowest_level(args);
   dispatch_floating(args.scores.dtype, [&](auto type) {
-    if (args.correction != nullptr || formula.entropy || (args.has_masks && formula.softcap != 0)) {
+    if (level == Level::All) {
       body(type, std::integral_constant<Level, Level::All>{});
-    } else if (args.bias != nullptr || args.scale != 1 || args.class_scale != nullptr ||
-               formula.softcap != 0 || formula.label_smoothing != 0) {
+    } else if (level == Level::Common) {
       body(type, std::integral_constant<Level, Level::Common>{});
     } else {
       body(type, std::integral_constant<Level, Level::Plain>{});
@@ -322,6 +443,14 @@ void cuda_kernel(const fc_softmax::SlabStats& args, const CudaContext& context) 
     start_kernel(slab_stats<T, Chosen::value>, ceil_div(args.rows, kStatsRows), threads, context,
                  args);
   });
+}
+
+template <>
+void cuda_kernel(const fc_softmax::SlabExponentials& args, const CudaContext& context) {
+  using namespace fc_softmax;
+  const bool is_plain = lowest_level(args) == Level::Plain;
+  start_kernel(is_plain ? slab_exponentials<Level::Plain> : slab_exponentials<Level::Common>,
+               args.rows, threads_for<c10::BFloat16>(args.slab, kStatsThreads), context, args);
 }
 
 template <>

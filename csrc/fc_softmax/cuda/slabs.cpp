@@ -8,8 +8,8 @@
 
 #include "core/allocate.h"
 #include "core/launch.h"
+#include "fc_softmax/cuda/fused/tuning.h"
 #include "fc_softmax/cuda/pair_steps.h"
-#include "fc_softmax/cuda/sm90/tuning.h"
 
 namespace torch_ext::fc_softmax {
 namespace {
@@ -70,12 +70,12 @@ KeptSizes::KeptSizes(const c10::SymInt& rows, const c10::SymInt& classes, const 
   // Whether cosines are taken with a normalised copy of the weight. In float16, the scores'
   // gradients times the inverse norms could overflow. With few features, the copy costs less than
   // scaling every logit.
-  const bool normalizes =
-      options.gemm_dtype == ScalarType::Half ||
-      (options.gemm_dtype == ScalarType::BFloat16 && features <= sm90::kMaxFusedFeatures);
+  normalizes = cosine &&
+               (options.gemm_dtype == ScalarType::Half ||
+                (options.gemm_dtype == ScalarType::BFloat16 && features <= fused::kMaxSumFeatures));
   copies_weight = weight.scalar_type() != options.gemm_dtype || sampled ||
                   features % kFeatureStep != 0 || !weight.is_contiguous() ||
-                  weight.sym_storage_offset() % kFeatureStep != 0 || (cosine && normalizes);
+                  weight.sym_storage_offset() % kFeatureStep != 0 || normalizes;
   const auto workspace = static_cast<int64_t>(options.workspace_bytes);
   norms = padded_classes * (cosine ? size_of(options.accumulator_dtype()) : 0);
   copy = padded_classes * round_up(features, kFeatureStep) * size_of(options.gemm_dtype);
@@ -83,21 +83,26 @@ KeptSizes::KeptSizes(const c10::SymInt& rows, const c10::SymInt& classes, const 
   scratch = std::min(workspace / kScratchDivisor, kMaxScratchBytes);
   const c10::SymInt room = workspace - scratch;
   const auto logits = [&](const c10::SymInt& count) {
-    return (count * padded_classes * size_of(options.gemm_dtype)).min(room);
+    return count * padded_classes * size_of(options.gemm_dtype);
   };
-  scores = logits(rows);
-  // All blocks of rows share the copy, so unless there is a cap it comes on top of their scores.
-  const bool in_blocks = options.block_rows > 0;
-  if (in_blocks && options.default_workspace) return;
-  // Otherwise the copy and the scores compete for the room. A kept byte of scores saves `features`
-  // flops, and a kept byte of the copy three bytes of traffic. Up to the widest vectors that
-  // Hopper's kernels take, the copy is worth more, and those kernels need it. Beyond, it is kept
-  // only if all scores fit too. That is arithmetic, as a branch would fix the number of rows in a
-  // trace.
-  if (copy > 0 && features > sm90::kMaxFeatures) {
-    copy *= ((room - (in_blocks ? logits(options.block_rows) : scores)) / copy).min(1);
+  scores = logits(rows).min(room);
+  // The default limits only the logits. Choices are made by arithmetic, as a branch would fix the
+  // number of rows in a trace.
+  if (options.default_workspace) {
+    const c10::SymInt all_fit = (workspace / logits(rows).max(1)).min(1);
+    exponentials = logits(rows).min(room + scratch * all_fit);
+    return;
   }
-  scores = scores.min(room - copy);
+  // Under a cap the copy and the scores compete for the room. A kept byte of scores saves
+  // `features` flops, and a kept byte of the copy three bytes of traffic. Up to the widest vectors
+  // that the fused kernels take, the copy is worth more, and those kernels need it. Beyond, it is
+  // kept only if all scores fit too, those of a whole block if the rows come in blocks.
+  if (copy > 0 && features > fused::kMaxFeatures) {
+    const c10::SymInt wanted =
+        options.block_rows > 0 ? logits(options.block_rows).min(room) : scores;
+    copy *= ((room - wanted) / copy).min(1);
+  }
+  exponentials = scores = scores.min(room - copy);
 }
 
 Slabs::Slabs(const SweepInputs& inputs, const SweepGrads& grads)
@@ -135,7 +140,9 @@ std::vector<Slab> Slabs::cut(Slab range, int64_t entry_bytes) const {
   const ScalarType dtype = inputs.options.gemm_dtype;
   int64_t vector_bytes = has_all_vectors() ? 0 : size_of(dtype);
   if (needs_raw_grad_) vector_bytes += accumulator.dtype().itemsize();
-  if (entry_bytes > 0 && needs_float32_factors(dtype, inputs.weight.device())) {
+  if (entry_bytes == kFusedUse) {
+    entry_bytes = 0;
+  } else if (needs_float32_factors(dtype, inputs.weight.device())) {
     entry_bytes += size_of(at::kFloat);
     vector_bytes += size_of(at::kFloat);
   }
@@ -148,14 +155,14 @@ std::vector<Slab> Slabs::cut(Slab range, int64_t entry_bytes) const {
   const int64_t widest = std::max(allowance / kSlabStep, int64_t{1}) * kSlabStep;
   std::vector<Slab> slabs;
   // cuBLAS is five times slower on a number of classes that is no multiple of 8, so the last few
-  // get a small slab of their own.
+  // get a small slab of their own. It comes first, as the last one's work hides an exchange.
   const int64_t odd = range.count % kFeatureStep == 0 ? 0 : range.count % kSlabStep;
+  if (odd > 0) slabs.push_back({range.end() - odd, odd});
   for (int64_t first = range.first; first < range.end() - odd; first = slabs.back().end()) {
     const int64_t left = range.end() - odd - first;
     const int64_t even = round_up(ceil_div(left, ceil_div(left, widest)), kSlabStep);
     slabs.push_back({first, std::min(even, left)});
   }
-  if (odd > 0) slabs.push_back({range.end() - odd, odd});
   return slabs;
 }
 
@@ -186,7 +193,7 @@ at::Tensor Slabs::vectors(Slab slab) {
   if (!up_to_date && (copy.defined() || inverse_norms_.defined())) {
     launch_cuda(inputs.weight.device(),
                 PrepareClasses{slab, matrix_of(inputs.weight, inputs.sample), inputs.features(),
-                               at_slab(inverse_norms_, slab), matrix_of(copy)});
+                               at_slab(inverse_norms_, slab), matrix_of(copy), sizes_.normalizes});
   }
   return copy.defined() ? copy : inputs.weight.narrow(0, slab.first, slab.count);
 }
@@ -208,7 +215,7 @@ SlabLogits Slabs::logits(Slab slab, const at::Tensor& scores) const {
           .rows = inputs.rows(),
           .columns = inputs.columns.const_data_ptr<int64_t>(),
           .scale = formula.scale(),
-          .class_scale = sizes_.copies_weight ? nullptr : at_slab(inverse_norms_, slab),
+          .class_scale = sizes_.normalizes ? nullptr : at_slab(inverse_norms_, slab),
           .bias = at_slab(bias_, slab),
           .class_weight = at_slab(class_weight_, slab),
           .correction = at_slab(correction_, slab),
@@ -216,21 +223,19 @@ SlabLogits Slabs::logits(Slab slab, const at::Tensor& scores) const {
           .formula = formula};
 }
 
-void Slabs::add_grads(Slab slab, const at::Tensor& grad_scores, const at::Tensor& vectors,
-                      const at::Tensor& rows, const SweepGrads& grads) const {
-  if (grads.gemm_input.defined()) gemm_into(grads.gemm_input, grad_scores, vectors, slab.first > 0);
-  if (grads.bias.defined()) {
-    at::Tensor sums = grads.bias.narrow(0, slab.first, slab.count);
-    at::sum_out(sums, grad_scores, 0, false, sums.scalar_type());
-  }
+void Slabs::add_weight_grad(Slab slab, const at::Tensor& grad_scores, const at::Tensor& vectors,
+                            const at::Tensor& rows, const SweepGrads& grads) const {
   if (!grads.weight.defined()) return;
   const bool in_place = !needs_raw_grad_;
   const at::Tensor raw = in_place ? grads.weight.narrow(0, slab.first, slab.count)
                                   : allocate({slab.count, rows.size(1)}, accumulator);
   gemm_into(raw, grad_scores.t(), rows, in_place && accumulates_);
-  if (in_place && !inverse_norms_.defined() && !inverse_grad_scale_.defined()) return;
+  // Projecting is linear, and leaves the pairs' terms as they are, so a sum needs it only once.
+  const bool projects = inverse_norms_.defined() && (grads.is_last || sizes_.normalizes);
+  if (in_place && !projects && !inverse_grad_scale_.defined()) return;
   FinishClasses args = finish(slab, vectors, grads.weight);
   args.raw = matrix_of(raw);
+  args.accumulates &= !in_place;
   launch_cuda(raw.device(), args);
 }
 
@@ -240,7 +245,7 @@ FinishClasses Slabs::finish(Slab slab, const at::Tensor& vectors,
           .vectors = matrix_of(vectors),
           .features = inputs.features(),
           .inverse_norms = at_slab(inverse_norms_, slab),
-          .normalized = sizes_.copies_weight,
+          .normalized = sizes_.normalizes,
           .factor = data_or_null(inverse_grad_scale_),
           .out = matrix_of(grad_weight),
           .accumulates = accumulates_};
@@ -248,13 +253,12 @@ FinishClasses Slabs::finish(Slab slab, const at::Tensor& vectors,
 
 at::Tensor Slabs::scale_grads(const at::Tensor& row_grads) {
   if (inputs.options.gemm_dtype != ScalarType::Half) return row_grads;
-  constexpr int64_t kSoftmax = offsetof(RowGrad<float>, softmax) / sizeof(float);
   constexpr int64_t kSmoothing = offsetof(RowGrad<float>, smoothing) / sizeof(float);
   constexpr int64_t kEntropy = offsetof(RowGrad<float>, entropy) / sizeof(float);
   constexpr double kLargestEntry = 32768;
   const Formula& formula = inputs.options.formula;
   const at::Tensor largest = row_grads.abs().amax(0);
-  at::Tensor softmax = largest[kSoftmax];
+  at::Tensor softmax = largest[kGradSoftmax];
   if (formula.entropy) softmax = softmax.add(largest[kEntropy]);  // as x exp(-x) < 1
   if (correction_.defined()) softmax = softmax.mul(correction_.amax());
   at::Tensor smoothing = largest[kSmoothing];
@@ -262,20 +266,18 @@ at::Tensor Slabs::scale_grads(const at::Tensor& row_grads) {
   const double scale = std::max(formula.scale(), 1.0);
   inverse_grad_scale_ = softmax.add(smoothing).mul_(scale / kLargestEntry).clamp_min_(1e-30);
   at::Tensor scaled = row_grads.clone();
-  scaled.slice(1, kSoftmax).div_(inverse_grad_scale_);  // every field but `max`
+  scaled.slice(1, kGradSoftmax).div_(inverse_grad_scale_);  // every field but `max`
   return scaled;
 }
 
-void Slabs::unscale_grads(const SweepGrads& grads) const {
-  for (const at::Tensor& grad : {grads.gemm_input, grads.bias}) {
-    if (grad.defined() && inverse_grad_scale_.defined()) grad.mul_(inverse_grad_scale_);
-  }
+void Slabs::unscale(const at::Tensor& grad) const {
+  if (grad.defined() && inverse_grad_scale_.defined()) grad.mul_(inverse_grad_scale_);
 }
 
 bool Slabs::gemm_can_write(const SweepGrads& grads) const {
   const ScalarType dtype = inputs.options.gemm_dtype;
-  // FinishClasses would also apply to the earlier sum, and float16's scale differs by block.
-  if (grads.accumulates && (inverse_norms_.defined() || dtype == at::kHalf)) return false;
+  // FinishClasses' factors would also apply to the earlier sum.
+  if (grads.accumulates && (sizes_.normalizes || dtype == at::kHalf)) return false;
   const ScalarType grad_dtype = grads.weight.scalar_type();
   return inputs.features() == inputs.gemm_input.size(1) &&
          (grad_dtype == accumulator.dtype() ||

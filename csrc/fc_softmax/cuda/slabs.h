@@ -7,6 +7,10 @@
 
 namespace torch_ext::fc_softmax {
 
+// Columns of a tensor of RowGrads.
+constexpr int64_t kGradMax = offsetof(RowGrad<float>, max) / sizeof(float);
+constexpr int64_t kGradSoftmax = offsetof(RowGrad<float>, softmax) / sizeof(float);
+
 // out = a b, or out += a b. `out` may be float32 where the factors are narrower.
 void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate = false);
 
@@ -23,6 +27,7 @@ struct SweepGrads {
   at::Tensor weight;
   at::Tensor bias;
   bool accumulates = false;  // into `weight` alone
+  bool is_last = true;       // see LayerGrads
 };
 
 // The bytes of SweepInputs::kept hold, each if there is room: the inverse norms, a copy of the
@@ -34,10 +39,12 @@ struct KeptSizes {
 
   c10::SymInt padded_classes;
   bool copies_weight;  // the GEMMs cannot read it as it is
+  bool normalizes;     // that copy
   c10::SymInt norms;
   c10::SymInt copy;
-  c10::SymInt scores;   // as much of the logits as the workspace has room for
-  c10::SymInt scratch;  // the allowance for memory that is not kept
+  c10::SymInt scores;        // as much of the logits as the workspace has room for
+  c10::SymInt exponentials;  // the same, in a form that needs no scratch if all of it is kept
+  c10::SymInt scratch;       // the allowance for memory that is not kept
 };
 
 class Slabs {
@@ -45,6 +52,8 @@ class Slabs {
   explicit Slabs(const SweepInputs& inputs, const SweepGrads& grads = {});
 
   // Cuts `range` into slabs whose scratch fits the allowance. A score takes `entry_bytes` of it.
+  // Under kFusedUse no score reaches memory, or cuBLAS.
+  static constexpr int64_t kFusedUse = -1;
   std::vector<Slab> cut(Slab range, int64_t entry_bytes) const;
   Slab all() const { return {0, inputs.classes()}; }
 
@@ -63,16 +72,16 @@ class Slabs {
   // The arguments that tell a kernel how to turn these scores into logits.
   SlabLogits logits(Slab slab, const at::Tensor& scores) const;
 
-  // Fills in the slab's share of `grads`, from the gradient by its dot products with `rows`.
-  void add_grads(Slab slab, const at::Tensor& grad_scores, const at::Tensor& vectors,
-                 const at::Tensor& rows, const SweepGrads& grads) const;
+  // Fills in the slab's share of the weight's gradient, from that by its dot products with `rows`.
+  void add_weight_grad(Slab slab, const at::Tensor& grad_scores, const at::Tensor& vectors,
+                       const at::Tensor& rows, const SweepGrads& grads) const;
   FinishClasses finish(Slab slab, const at::Tensor& vectors, const at::Tensor& grad_weight) const;
 
   // Loss scaling, for float16, in which nearly all of probability / rows would underflow. Returns
-  // the RowGrads times the largest scale that is safe. add_grads() takes the scale out of the
-  // weight's gradient, and unscale_grads() out of the others.
+  // the RowGrads times the largest scale that is safe. add_weight_grad() takes the scale out of
+  // the weight's gradient, and unscale() out of another.
   at::Tensor scale_grads(const at::Tensor& row_grads);
-  void unscale_grads(const SweepGrads& grads) const;
+  void unscale(const at::Tensor& grad) const;
 
   const SweepInputs& inputs;
   const at::TensorOptions accumulator;

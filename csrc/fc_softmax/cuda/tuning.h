@@ -21,6 +21,11 @@ constexpr int64_t kBlockRows = 4096;
 constexpr int64_t kLeastBlockRows16Bit = 512;
 constexpr int64_t kLeastBlockRows = 128;
 
+// The reference of a row's kept exponentials may be this far from its maximum. bfloat16 spans e^-87
+// to e^88, which leaves room for the terms that matter below the maximum, and for the factors that
+// are applied later.
+constexpr float kMaxReferenceError = 32;
+
 // In scores.cu a thread takes several rows, so that it reads the classes' factors once for all.
 constexpr int kStatsThreads = 512;
 constexpr int kStatsRows = 2;

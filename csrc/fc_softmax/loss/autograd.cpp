@@ -2,6 +2,9 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "core/allocate.h"
+#include "core/launch.h"
+#include "fc_softmax/gradient_kernels.h"
 #include "fc_softmax/loss/schedule.h"
 #include "fc_softmax/sampling/sample.h"
 
@@ -15,6 +18,17 @@ at::Tensor scale_finished_grad(const at::Tensor& finished, const at::Tensor& fac
   if (torch::autograd::get_current_graph_task_keep_graph() || c10::GradMode::is_enabled() ||
       at::areAnyTensorSubclassLike({finished, factor})) {
     return finished.mul(factor).to(dtype);
+  }
+  if (runs_cuda_kernels(finished.device()) && factor.dim() == 0) {
+    const int64_t count = finished.numel();
+    at::Tensor out = dtype == finished.scalar_type()
+                         ? finished
+                         : allocate(finished.sym_sizes(), finished.options().dtype(dtype));
+    const RowKernel spans{ceil_div(count, SpanKernel::kSpan), dtype == at::kDouble};
+    launch_cuda(out.device(), ScaleValues{{spans, matrix_of(finished.view({1, count})), count,
+                                           factor.const_data_ptr()},
+                                          matrix_of(out.view({1, count}))});
+    return out;
   }
   const bool is_one = factor.is_cpu() && factor.dim() == 0 && factor.item<double>() == 1;
   return (is_one ? finished : finished.mul_(factor)).to(dtype);

@@ -15,16 +15,20 @@ constexpr int64_t kKeptBlocks = 2;
 // itself for that.
 constexpr int64_t kSumsPerWorkspace = 2;
 
-// What only some ranks say must not decide.
-std::optional<BlockSizes> common_block_sizes(const at::Tensor& weight, Options options) {
+// What only some ranks say, or have, must not decide.
+std::optional<BlockSizes> common_block_sizes(const Group& group, const at::Tensor& weight,
+                                             Options options, bool default_workspace) {
   options.needs_correct = true;
-  return Sweep::on(weight.device()).block_sizes(weight, options);
+  options.default_workspace = default_workspace;
+  return Sweep::on(weight.device()).block_sizes(weight, options, group.size() > 1);
 }
 
 }  // namespace
 
-int64_t classes_per_range(int64_t rows, const at::Tensor& weight, const Options& options) {
-  const BlockSizes sizes = common_block_sizes(weight, options).value();
+int64_t classes_per_range(const Group& group, int64_t rows, const at::Tensor& weight,
+                          const Options& options) {
+  const BlockSizes sizes =
+      common_block_sizes(group, weight, options, options.default_workspace).value();
   const int64_t bytes =
       std::min(sizes.free_bytes / 2, static_cast<int64_t>(options.workspace_bytes));
   const int64_t steps = bytes / (std::max(rows, kBlockRowStep) * sizes.logit_bytes * kRangeStep);
@@ -37,7 +41,8 @@ void plan_schedule(const Group& group, const at::Tensor& weight, Call& call) {
   const bool is_frozen = !agreed.layer_grad && !options.margins_grad;
   if (!options.any_grad() || (options.reduction == LossReduction::None && !is_frozen)) return;
   const Sweep& sweep = Sweep::on(weight.device());
-  const std::optional<BlockSizes> sizes = common_block_sizes(weight, options);
+  const std::optional<BlockSizes> sizes =
+      common_block_sizes(group, weight, options, agreed.default_workspace);
   const int64_t classes = sample_share(ceil_div(options.total_classes, group.size()), options);
   if (!sizes || classes == 0) return;
 

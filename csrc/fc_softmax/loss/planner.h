@@ -17,6 +17,7 @@ constexpr int64_t kBlockRowStep = 16;  // blocks are whole registers of rows
 void plan_schedule(const Group& group, const at::Tensor& weight, Call& call);
 
 // How many classes "sums" takes at a time, with a block of this many rows.
-int64_t classes_per_range(int64_t rows, const at::Tensor& weight, const Options& options);
+int64_t classes_per_range(const Group& group, int64_t rows, const at::Tensor& weight,
+                          const Options& options);
 
 }  // namespace torch_ext::fc_softmax

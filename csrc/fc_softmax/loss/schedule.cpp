@@ -1,7 +1,6 @@
 // The schedules of forward and backward (planner.h), for every device and any number of ranks.
 #include "fc_softmax/loss/schedule.h"
 
-#include <ATen/ops/stack.h>
 #include <torch/library.h>
 
 #include "core/allocate.h"
@@ -93,7 +92,7 @@ class Forward {
     const bool sums_classes = options_.sums_classes && shard_.columns() > 0;
     const int64_t longest = std::min(options_.block_rows, batch_.input.size(0));
     int64_t range = shard_.columns();
-    if (sums_classes) range = std::min(range, classes_per_range(longest, weight, options_));
+    if (sums_classes) range = std::min(range, classes_per_range(group_, longest, weight, options_));
     const at::Tensor kept = allocate_kept(
         shard_.sweep().kept_bytes(longest, range, weight, options_), weight, options_);
     const std::vector<int64_t> bounds = cut_blocks(batch_, options_);
@@ -101,12 +100,15 @@ class Forward {
       const int64_t first = bounds[block];
       const int64_t count = bounds[block + 1] - first;
       const Batch part = batch_.narrow(first, count);
+      const bool is_last = block + 2 == bounds.size();
       const LayerGrads of_block{narrow_if_defined(grads.input, first, count),
                                 narrow_if_defined(grads.weight, 0, shard_.columns()),
                                 narrow_if_defined(grads.bias, 0, shard_.columns()),
                                 narrow_if_defined(grads.margins, first, count),
                                 grads.input_factor,
-                                /*accumulates=*/block > 0};
+                                /*accumulates=*/block > 0,
+                                is_last,
+                                is_last ? grads.on_input_ready : nullptr};
       const auto row_grads = [&](const at::Tensor& stats) {
         return scale_row_grads(part, options_, combine_ranks(first, part, stats), {}, mean_divisor);
       };
@@ -195,8 +197,9 @@ std::vector<at::Tensor> loss_forward_meta(const at::Tensor& input, const at::Ten
 // meet the incoming gradient, which is infinite if the caller has divided by a count of zero.
 std::vector<at::Tensor> scale_finished(const Group& group, const Options& options,
                                        const at::Tensor& grad, const at::Tensor& input,
-                                       const at::Tensor& is_ignored, const Layer& layer,
-                                       const at::Tensor& sample, at::TensorList finished) {
+                                       const at::Tensor& all_rows, const at::Tensor& is_ignored,
+                                       const Layer& layer, const at::Tensor& sample,
+                                       at::TensorList finished) {
   std::vector<at::Tensor> results(kGradPlaces + 1);
   at::Tensor& factor = results.back();
   const at::Tensor& weight_grad = finished[kWeightGrad];
@@ -209,13 +212,11 @@ std::vector<at::Tensor> scale_finished(const Group& group, const Options& option
           to_parameter(finished[kBiasGrad].mul(factor), *layer.bias, sample, options);
     }
     if (group.size() > 1) {
-      at::Tensor extremes;
-      if (options.weight_grad && weight_grad.numel() > 0) {
-        const auto [least, most] = weight_grad.aminmax();
-        extremes = at::stack({least, most}).mul_(factor).to(layer.weight.scalar_type());
-      }
-      share_overflow(group, {extremes, results[kBiasGrad]}, {factor, results[kBiasGrad]},
-                     factor.options());
+      const OverflowSearch search(options, {factor, all_rows});
+      share_overflow(group,
+                     search.in(weight_grad, layer.weight.scalar_type(), factor)
+                         .add_(search.in(results[kBiasGrad])),
+                     {factor, results[kBiasGrad]});
     }
     if (options.weight_grad && !is_scaled_in_place(kWeightGrad, options)) {
       results[kWeightGrad] = to_parameter(weight_grad.mul(factor), layer.weight, sample, options);
@@ -282,8 +283,8 @@ std::vector<at::Tensor> loss_forward(
     }
     // Each rank's rows get their own incoming gradient, which stands for the mean over ranks.
     if (options.reduction == LossReduction::None) finished.input_factor = 1;
-    forward.finish_in_blocks(finished);
-    reduce_row_grads(group, options, input.size(0), finished_input_dtype(input), finished);
+    fill_and_reduce(group, options, input.size(0), finished_input_dtype(input), finished,
+                    [&] { forward.finish_in_blocks(finished); });
   }
 
   const auto own = [&](const auto& all) { return own_rows(group, options, all, input.size(0)); };
@@ -325,8 +326,9 @@ std::vector<at::Tensor> loss_backward(const at::Tensor& grad, const at::Tensor& 
   if (options.block_rows > 0) {
     const bool covers_ranks = gathers && options.reduction != LossReduction::None;
     const at::Tensor targets = covers_ranks ? output(kGatheredTargets) : target;
-    return scale_finished(group, options, grad, input, targets.eq(options.ignore_index), layer,
-                          sample.classes, saved.slice(kFinished - kGatheredInput));
+    return scale_finished(group, options, grad, input, gathers ? output(kGatheredInput) : input,
+                          targets.eq(options.ignore_index), layer, sample.classes,
+                          saved.slice(kFinished - kGatheredInput));
   }
   const Batch batch{gathers ? output(kGatheredInput) : input,
                     gathers ? output(kGatheredTargets) : target.contiguous(),

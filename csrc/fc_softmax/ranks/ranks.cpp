@@ -3,7 +3,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 
 namespace torch_ext::fc_softmax {
 namespace {
@@ -79,17 +78,10 @@ at::Tensor own_rows(const Group& group, const Options& options, const at::Tensor
   return all.narrow(0, all.size(0) / group.size() * group.rank(), count).clone();
 }
 
-void share_overflow(const Group& group, at::TensorList checked, at::TensorList grads,
-                    const at::TensorOptions& options) {
-  at::Tensor zero_or_nan = at::zeros({1}, options);
-  for (const at::Tensor& values : checked) {
-    if (!values.defined() || values.numel() == 0) continue;
-    const auto [least, most] = values.aminmax();
-    zero_or_nan.add_(least.mul_(0)).add_(most.mul_(0));
-  }
-  zero_or_nan = group.all_reduce(zero_or_nan, Reduction::Sum);
+void share_overflow(const Group& group, const at::Tensor& zero_or_nan, at::TensorList grads) {
+  const at::Tensor of_all = group.all_reduce(zero_or_nan, Reduction::Sum);
   for (const at::Tensor& grad : grads) {
-    if (grad.defined() && grad.numel() > 0) grad.as_strided({1}, {1}).add_(zero_or_nan);
+    if (grad.defined() && grad.numel() > 0) grad.as_strided({1}, {1}).add_(of_all);
   }
 }
 

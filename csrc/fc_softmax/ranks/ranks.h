@@ -46,9 +46,8 @@ at::Tensor own_rows(const Group& group, const Options& options, const at::Tensor
 // `tensor` with `filler` appended along dimension 0, up to `rows`.
 at::Tensor pad_rows(const at::Tensor& tensor, int64_t rows, const c10::Scalar& filler);
 
-// If a gradient is not finite on any rank, puts a NaN into all of them on every rank, so that all
-// GradScalers skip the same step. `checked` holds the values to look at.
-void share_overflow(const Group& group, at::TensorList checked, at::TensorList grads,
-                    const at::TensorOptions& options);
+// If any rank's `zero_or_nan` is NaN, puts a NaN into all of `grads` on every rank, so that all
+// GradScalers skip the same step.
+void share_overflow(const Group& group, const at::Tensor& zero_or_nan, at::TensorList grads);
 
 }  // namespace torch_ext::fc_softmax

@@ -73,8 +73,8 @@ class CpuSweep final : public Sweep {
     return all.min(limit);
   }
 
-  std::optional<BlockSizes> block_sizes(const at::Tensor& weight,
-                                        const Options& options) const override {
+  std::optional<BlockSizes> block_sizes(const at::Tensor& weight, const Options& options,
+                                        bool /*on_any_card*/) const override {
     const int64_t features = weight.sym_size(1).guard_int(__FILE__, __LINE__);
     if (features < kMinKeptFeatures) return std::nullopt;
     // Not by this CPU's instructions, as ranks on unlike machines have to agree.

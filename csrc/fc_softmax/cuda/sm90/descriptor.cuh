@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#define TE_PTX __device__ __forceinline__
+#include "fc_softmax/cuda/fused/ptx.cuh"
 
-namespace torch_ext::fc_softmax::sm90 {
+namespace torch_ext::fc_softmax::fused::sm90 {
 
 // Moving the operand by 16 bytes adds one to `low`.
 struct Descriptor {
@@ -28,4 +28,4 @@ TE_PTX Descriptor operator+(Descriptor descriptor, uint32_t bytes) {
   return {descriptor.low + bytes / 16, descriptor.high};
 }
 
-}  // namespace torch_ext::fc_softmax::sm90
+}  // namespace torch_ext::fc_softmax::fused::sm90

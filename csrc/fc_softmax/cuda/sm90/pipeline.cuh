@@ -1,93 +1,16 @@
-// The warp-specialised skeleton of Hopper's kernels. One producer thread loads the streamed vectors
+// The warp-specialised main loops for Hopper. One producer thread loads the streamed vectors
 // by TMA, into a circular pipeline of stages in shared memory. Two consumer warpgroups each hold 64
 // vectors in registers, and take turns on the tensor cores (ping-pong): while one runs its GEMM,
 // the other runs its epilogue.
-//
-// A warp has 16 rows of a tile, one per held vector. In wgmma's accumulator, a thread has
-//   entry 4 j + 2 h + i  at  row lane / 4 + 8 h,  column 8 j + 2 (lane % 4) + i.
-// So a thread has two rows, h = 0 and 1, which the code calls halves, and shares them with a quad
-// of four lanes. Pairs of entries, in order, make up an A operand.
 #pragma once
 
-#include "core/cuda_helpers.h"
-#include "fc_softmax/cuda/sm90/kernels.h"
-#include "fc_softmax/cuda/sm90/ptx.cuh"
+#include "fc_softmax/cuda/sm90/tensor_map.cuh"
+#include "fc_softmax/cuda/sm90/tuning.h"
 
-namespace torch_ext::fc_softmax::sm90 {
+namespace torch_ext::fc_softmax::fused::sm90 {
 
 constexpr int kWarpgroup = 128;
-constexpr int kThreads = 3 * kWarpgroup;
-constexpr int kConsumerWarps = 8;
-constexpr int kPanelFeatures = 64;  // a panel, which fills a stage, is 128 vectors x 64 features
-constexpr int kPanelBytes = kTile * kPanelFeatures * 2;
 constexpr int kStoreBufferBytes = 16 * kTile * 2;  // a warp's rows of a tile, on their way out
-constexpr int kEntries = 64;                       // of a tile, per thread
-constexpr float kLog2E = 1.44269504088896F;
-
-// Each streamed vector comes with auxiliary data: an addend and a 32-bit extra.
-//
-// The addend, such as a bias, belongs to every dot product in the vector's column of the tile.
-// Reading it from shared memory in the epilogue would take as long as the exponentials, so one more
-// wgmma adds it: B holds it as a sum of three 16-bit terms, and A is ones.
-//
-// A block's 128 addends, of 16 bytes each, are followed by its 128 extras. These have rarer uses,
-// and lie in the order in which for_each_extra() reads them.
-constexpr int kExtrasAt = kTile * 16;
-constexpr int kTileAuxBytes = kTile * kAuxBytes;
-
-template <class T>
-TE_PTX void write_aux(char* aux, int64_t index, float addend, int extra) {
-  // An infinite addend would give NaN where wgmma multiplies it by the zeros of A.
-  const float limit = std::is_same_v<T, c10::Half> ? 65504.F : 1e38F;
-  float rest = fabsf(addend) > limit ? copysignf(limit, addend) : addend;
-  Pack<T> terms{};
-#pragma unroll
-  for (int i = 0; i < 3; ++i) {
-    terms.values[i] = rest;
-    rest -= terms.values[i];
-  }
-  char* tile_aux = aux + index / kTile * kTileAuxBytes;
-  const int column = index % kTile;
-  reinterpret_cast<Pack<T>*>(tile_aux)[column] = terms;
-  reinterpret_cast<int*>(
-      tile_aux +
-      kExtrasAt)[column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2] = extra;
-}
-
-// What a kernel holds, and what it streams.
-struct Stream {
-  CUtensorMap streamed;
-  const char* aux;       // of the streamed vectors
-  const uint32_t* held;  // two 16-bit features at a time
-  int64_t held_count;
-  int features;
-  int tile_count;
-  int splits;
-  const int* block_flags;
-};
-
-// A block of held vectors, and the tiles [begin, end) that make up one of its splits.
-struct WorkItem {
-  int block;
-  int split;
-  int begin;
-  int end;
-};
-
-// The kernels are persistent: each thread block loops over work items.
-template <class Body>
-TE_PTX void for_each_item(const Stream& stream, const Body& body) {
-  const int blocks = ceil_div(stream.held_count, kTile);
-  for (int index = blockIdx.x; index < blocks * stream.splits; index += gridDim.x) {
-    const int block = index % blocks;
-    const int split = index / blocks;
-    if (stream.block_flags != nullptr && stream.block_flags[block] == 0) continue;
-    const int share = stream.tile_count / stream.splits;
-    const int longer = stream.tile_count % stream.splits;
-    body(WorkItem{block, split, split * share + min(split, longer),
-                  (split + 1) * share + min(split + 1, longer)});
-  }
-}
 
 // The layout of shared memory, and one thread's place in the pipeline. A tile takes kPanels stages.
 // Each stage has a `full` mbarrier, for which consumers wait, and an `empty` one for the producer.
@@ -130,13 +53,8 @@ struct Pipeline {
   int aux_slot = 0;
 };
 
-template <int kPanels>
-using SumPipeline = Pipeline<kPanels, false>;
-template <int kPanels>
-using StorePipeline = Pipeline<kPanels, true>;
-
 template <class Pipeline>
-TE_PTX void produce(Pipeline pipeline, const Stream& stream) {
+TE_PTX void produce(Pipeline pipeline, const MappedStream& stream) {
   for_each_item(stream, [&](const WorkItem& item) {
     const int64_t next = (int64_t{item.block} + gridDim.x) * kTile;
     if (next + kTile <= stream.held_count) {
@@ -148,7 +66,7 @@ TE_PTX void produce(Pipeline pipeline, const Stream& stream) {
         const uint32_t full = pipeline.full(pipeline.stage);
         mbarrier_wait(pipeline.empty(pipeline.stage), pipeline.phase ^ 1);
         mbarrier_arrive_expect_tx(full, kPanelBytes + (panel == 0 ? kTileAuxBytes : 0));
-        tma_load_2d(pipeline.panel(pipeline.stage), stream.streamed, panel * kPanelFeatures,
+        tma_load_2d(pipeline.panel(pipeline.stage), stream.streamed_map, panel * kPanelFeatures,
                     tile * kTile, full);
         if (panel == 0) {
           tma_load_1d(pipeline.aux(), stream.aux + int64_t{tile} * kTileAuxBytes, kTileAuxBytes,
@@ -161,54 +79,48 @@ TE_PTX void produce(Pipeline pipeline, const Stream& stream) {
   });
 }
 
-template <class T, class Pipeline>
-struct Consumer {
-  static constexpr int kPanels = Pipeline::kPanels;
-  static constexpr int kSums = kPanels * kPanelFeatures / 2;
+// A consumer thread. See Tile for what the public methods do.
+template <class T, int kPanels, bool kStoresTiles>
+class Worker : public Tile<T, kPanels> {
+ public:
+  using Base = Tile<T, kPanels>;
+  using Base::held, Base::kSums, Base::tile;
+  using Stages = Pipeline<kPanels, kStoresTiles>;
+  using Params = MappedStream;
+  static constexpr int kThreads = 3 * kWarpgroup;
+  static constexpr int kSharedBytes = Stages::kBytes;
 
-  TE_PTX static int quad_lane() { return threadIdx.x % 4; }
-  TE_PTX static int warp() { return threadIdx.x / kWarpSize - kWarpgroup / kWarpSize; }
-
-  // The held vector behind this thread's entries of half h.
-  TE_PTX static int64_t held_index(const WorkItem& item, int half) {
-    return int64_t{item.block} * kTile + warp() * 16 + threadIdx.x % kWarpSize / 4 + 8 * half;
-  }
-
-  TE_PTX void take_turn() const { sync_named_barrier<2 * kWarpgroup>(1 + group); }
-  TE_PTX void pass_turn() const { arrive_at_named_barrier<2 * kWarpgroup>(2 - group); }
-
-  // Loads the item's held vectors as wgmma's A fragments, with zeros past the edges.
-  TE_PTX void hold(const Stream& stream, const WorkItem& item) {
-    const int pairs = stream.features / 2;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int64_t index = held_index(item, half);
-      const uint32_t* vector = stream.held + index * pairs + quad_lane();
-      const int present = index < stream.held_count ? pairs : 0;
-#pragma unroll
-      for (int j = 0; j < 8 * kPanels; ++j) {
-        held[j / 2][2 * (j % 2) + half] = 4 * j < present ? __ldg(vector + 4 * j) : 0;
-      }
+  template <class Work>
+  TE_PTX static void run(const MappedStream& stream, const Work& work) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    const Stages pipeline{
+        static_cast<uint32_t>(round_up(dynamic_shared_address(), Stages::kAlignment))};
+    if (threadIdx.x < Stages::kStages) {
+      mbarrier_init(pipeline.full(threadIdx.x), 1);
+      mbarrier_init(pipeline.empty(threadIdx.x), kConsumerWarps);
+      fence_proxy_async();
     }
-  }
-
-  // Waits for the next panel, and returns its stage.
-  TE_PTX int next_panel() {
-    const int stage = pipeline.stage;
-    mbarrier_wait(pipeline.full(stage), pipeline.phase);
-    pipeline.next_panel();
-    return stage;
-  }
-
-  TE_PTX void start_dots(int panel, Descriptor where) {
-    if (panel == 0) wgmma<T, false>(tile, ones, describe_unswizzled(pipeline.aux()), false);
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      wgmma<T, false>(tile, held[4 * panel + step], where + 32 * step, true);
+    __syncthreads();
+    const int group = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0) - 1;
+    if (group < 0) {
+      shrink_registers<kProducerRegisters>();
+      if (threadIdx.x == 0) produce(pipeline, stream);
+    } else {
+      grow_registers<kConsumerRegisters>();
+      Worker worker(pipeline, group);
+      if (group == 1) worker.pass_turn();
+      for_each_item(stream, [&](const WorkItem& item) {
+        worker.hold(stream, item);
+        work(worker, item);
+      });
+      if (group == 0) worker.take_turn();  // matches the other warpgroup's last pass_turn()
+      tma_store_wait_read();
     }
+#endif
   }
 
-  // For each of the item's tiles: the GEMM into `tile`, then epilogue(tile index).
+  TE_PTX uint32_t aux() const { return pipeline.aux(); }
+
   template <class Epilogue>
   TE_PTX void mainloop(const WorkItem& item, const Epilogue& epilogue) {
     for (int index = item.begin; index < item.end; ++index) {
@@ -235,13 +147,11 @@ struct Consumer {
     }
   }
 
-  // As mainloop(), with a second GEMM, as in attention: epilogue(index) leaves weights in `tile`,
-  // and `sums` += weights x streamed vectors. That GEMM overlaps the next tile's epilogue.
-  // rescale() is called when it has ended, before the next weights are added.
-  template <class Epilogue, class Rescale>
-  TE_PTX void mainloop_and_sum(const WorkItem& item, float (&sums)[kSums], const Epilogue& epilogue,
-                               const Rescale& rescale) {
-    static_assert(Pipeline::kStages % kPanels == 0, "a tile's panels must lie side by side");
+  // The second GEMM overlaps the next tile's epilogue, so rescale() has to come last.
+  template <class Inspect, class Rescale, class Weigh>
+  TE_PTX void mainloop_and_sum(const WorkItem& item, float (&sums)[kSums], const Inspect& inspect,
+                               const Rescale& rescale, const Weigh& weigh) {
+    static_assert(Stages::kStages % kPanels == 0, "a tile's panels must lie side by side");
     uint32_t weights[kEntries / 8][4];
     const auto start_tile = [&] {
       const int first = pipeline.stage;
@@ -273,13 +183,14 @@ struct Consumer {
     };
     const auto run_epilogue = [&](int index) {
       fence_accumulator(tile);
-      epilogue(index);
+      inspect(index);
+      weigh();
       fence_accumulator(tile);
       pipeline.next_aux();
     };
     const auto pack_weights = [&] {
 #pragma unroll
-      for (int step = 0; step < kEntries / 8; ++step) pack(step, weights[step]);
+      for (int step = 0; step < kEntries / 8; ++step) this->pack(step, weights[step]);
     };
 
 #pragma unroll
@@ -304,72 +215,56 @@ struct Consumer {
     finish_sums(previous);
   }
 
-  // Calls body(entry, half, the extra of the entry's column).
-  template <class Body>
-  TE_PTX void for_each_extra(const Body& body) {
+  // By two TMA stores of 64 swizzled columns for each warp.
+  TE_PTX void store_tile(const MappedStream& stream, const WorkItem& item, int index) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const int warp = __shfl_sync(kAllLanes, Base::warp(), 0);  // now known to be uniform
+    const uint32_t buffer = pipeline.base + Stages::kStoreBuffersAt + warp * kStoreBufferBytes;
+    tma_store_wait_read();
+    __syncwarp();
 #pragma unroll
     for (int step = 0; step < kEntries / 8; ++step) {
-      const int4 four = load_shared(pipeline.aux() + kExtrasAt + 64 * step + 16 * quad_lane());
-      const int extras[] = {four.x, four.y, four.z, four.w};
+      uint32_t fragment[4];
+      this->pack(step, fragment);
+      const int chunk = (2 * (step % 4) + lane / 16) ^ (lane % 8);
+      stmatrix(buffer + step / 4 * (kStoreBufferBytes / 2) + lane % 16 * 128 + chunk * 16,
+               fragment);
+    }
+    fence_proxy_async();
+    __syncwarp();
+    if (!elect_one()) return;
+    const int row = item.block * kTile + warp * 16;
+    tma_store_2d(stream.out_map, index * kTile, row, buffer);
+    tma_store_2d(stream.out_map, index * kTile + kPanelFeatures, row,
+                 buffer + kStoreBufferBytes / 2);
+  }
+
+ private:
+  TE_PTX Worker(const Stages& pipeline, int group)
+      : pipeline(pipeline), group(group), ones{pack_pair<T>(1, 1), pack_pair<T>(1, 1), 0, 0} {}
+
+  TE_PTX void take_turn() const { sync_named_barrier<2 * kWarpgroup>(1 + group); }
+  TE_PTX void pass_turn() const { arrive_at_named_barrier<2 * kWarpgroup>(2 - group); }
+
+  // Waits for the next panel, and returns its stage.
+  TE_PTX int next_panel() {
+    const int stage = pipeline.stage;
+    mbarrier_wait(pipeline.full(stage), pipeline.phase);
+    pipeline.next_panel();
+    return stage;
+  }
+
+  TE_PTX void start_dots(int panel, Descriptor where) {
+    if (panel == 0) wgmma<T, false>(tile, ones, describe_unswizzled(pipeline.aux()), false);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) body(tile[8 * step + i], i / 2 % 2, extras[i / 4 * 2 + i % 2]);
+    for (int step = 0; step < 4; ++step) {
+      wgmma<T, false>(tile, held[4 * panel + step], where + 32 * step, true);
     }
   }
 
-  // Sixteen columns of `tile`, as an A fragment.
-  TE_PTX void pack(int step, uint32_t (&fragment)[4]) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      fragment[i] = pack_pair<T>(tile[8 * step + 2 * i], tile[8 * step + 2 * i + 1]);
-    }
-  }
-
-  Pipeline pipeline;
+  Stages pipeline;
   int group;
   uint32_t ones[4];
-  uint32_t held[4 * kPanels][4];
-  float tile[kEntries];
 };
 
-TE_PTX float quad_sum(float value) {
-  value += __shfl_xor_sync(kAllLanes, value, 1);
-  return value + __shfl_xor_sync(kAllLanes, value, 2);
-}
-
-TE_PTX float quad_max(float value) {
-  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
-  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
-}
-
-// A kernel's whole body. Consumers call work(consumer, item) with the item's vectors held.
-template <class T, class Pipeline, class Work>
-TE_PTX void run_pipeline(const Stream& stream, const Work& work) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const Pipeline pipeline{
-      static_cast<uint32_t>(round_up(dynamic_shared_address(), Pipeline::kAlignment))};
-  if (threadIdx.x < Pipeline::kStages) {
-    mbarrier_init(pipeline.full(threadIdx.x), 1);
-    mbarrier_init(pipeline.empty(threadIdx.x), kConsumerWarps);
-    fence_proxy_async();
-  }
-  __syncthreads();
-  const int group = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0) - 1;
-  if (group < 0) {
-    shrink_registers<kProducerRegisters>();
-    if (threadIdx.x == 0) produce(pipeline, stream);
-  } else {
-    grow_registers<kConsumerRegisters>();
-    const uint32_t ones = pack_pair<T>(1, 1);
-    Consumer<T, Pipeline> consumer{pipeline, group, {ones, ones, 0, 0}};
-    if (group == 1) consumer.pass_turn();
-    for_each_item(stream, [&](const WorkItem& item) {
-      consumer.hold(stream, item);
-      work(consumer, item);
-    });
-    if (group == 0) consumer.take_turn();  // matches the other warpgroup's last pass_turn()
-    tma_store_wait_read();
-  }
-#endif
-}
-
-}  // namespace torch_ext::fc_softmax::sm90
+}  // namespace torch_ext::fc_softmax::fused::sm90

@@ -1,20 +1,11 @@
-// Hopper's instructions, as functions. Shared memory is addressed by 32-bit offsets.
-// The kernels hold no other assembly, so that tests/emulation can replace this one file.
+// Hopper's instructions, as functions.
 #pragma once
 
 #include <cuda.h>
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
-#include "core/dtype.h"
 #include "fc_softmax/cuda/sm90/descriptor.cuh"
 
-namespace torch_ext::fc_softmax::sm90 {
-
-TE_PTX size_t dynamic_shared_address() {
-  extern __shared__ char shared[];
-  return __cvta_generic_to_shared(shared);
-}
+namespace torch_ext::fc_softmax::fused::sm90 {
 
 // These two change the number of registers that each thread of the warpgroup has.
 template <int kRegisters>
@@ -104,31 +95,6 @@ TE_PTX void stmatrix(uint32_t to, const uint32_t (&values)[4]) {
                : "memory");
 }
 
-// Volatile, or the assembler holds on to values that are read twice, and runs out of registers.
-TE_PTX int4 load_shared(uint32_t from) {
-  int4 value;
-  asm volatile("ld.volatile.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "r"(from));
-  return value;
-}
-
-TE_PTX float exp2_approx(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-template <class T>
-TE_PTX uint32_t pack_pair(float low, float high) {
-  if constexpr (std::is_same_v<T, c10::Half>) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
-  } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
-  }
-}
-
 // wgmma is asynchronous: fence, start some, commit them as a group, and wait for the group.
 TE_PTX void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -199,4 +165,4 @@ TE_PTX void wgmma(float (&d)[kCount], const uint32_t (&a)[4], Descriptor where, 
   }
 }
 
-}  // namespace torch_ext::fc_softmax::sm90
+}  // namespace torch_ext::fc_softmax::fused::sm90

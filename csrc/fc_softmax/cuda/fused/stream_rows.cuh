@@ -2,9 +2,9 @@
 // Logits are multiplied by log2(e), so that exponentials are powers of two.
 #pragma once
 
-#include "fc_softmax/cuda/sm90/pipeline.cuh"
+#include "fc_softmax/cuda/fused/tile.cuh"
 
-namespace torch_ext::fc_softmax::sm90 {
+namespace torch_ext::fc_softmax::fused {
 
 // The gradient by a logit is softmax * exp(logit - max); see RowGrad. So a row's addend is log
 // |softmax| - max. Its extra is the place of its target in the slab, and the sign of `softmax`.
@@ -31,9 +31,10 @@ TE_PTX float2 unpack_pair(uint32_t pair) {
 
 // Stores the gradient of one held class from `sums`. It does FinishClasses' work in registers, and
 // under cosine_scale needs the held vectors normalised.
-template <class T, class Worker>
+template <class Worker>
 TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker::kSums], int half,
                              int64_t index, float factor, const FinishClasses& finish) {
+  using T = typename Worker::Element;
   const auto held = [&](int j) { return unpack_pair<T>(consumer.held[j / 2][2 * (j % 2) + half]); };
   const bool inside = index < finish.slab.count;
   float radial = 0;
@@ -73,11 +74,11 @@ TE_PTX void store_class_grad(const Worker& consumer, const float (&sums)[Worker:
 
 // Each class's sum of the rows by their logits' gradients. The classes must have no scales of their
 // own.
-template <class T, int kPanels>
-__global__ void __launch_bounds__(kThreads, 1)
-    sum_rows(const __grid_constant__ Stream stream, const __grid_constant__ StreamRows args) {
-  using Worker = Consumer<T, SumPipeline<kPanels>>;
-  run_pipeline<T, SumPipeline<kPanels>>(stream, [&](auto& consumer, const WorkItem& item) {
+template <class Worker>
+__global__ void __launch_bounds__(Worker::kThreads, 1)
+    sum_rows(const __grid_constant__ typename Worker::Params stream,
+             const __grid_constant__ StreamRows args) {
+  Worker::run(stream, [&](auto& consumer, const WorkItem& item) {
     const SlabLogits& logits = args.logits;
     const float scale_log2 = float(logits.scale) * kLog2E;
     const int first = Worker::held_index(item, 0);  // the other class is 8 further on
@@ -90,8 +91,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     float totals[2] = {};
     const auto epilogue = [&](int /*index*/) {
       float (&tile)[kEntries] = consumer.tile;
-      const int4 some =
-          load_shared(consumer.pipeline.aux() + kExtrasAt + threadIdx.x % kWarpSize * 16);
+      const int4 some = load_shared(consumer.aux() + kExtrasAt + threadIdx.x % kWarpSize * 16);
 #pragma unroll
       for (int at = 0; at < kEntries; ++at) {
         tile[at] = exp2_approx(fmaf(tile[at], scale_log2, bias[at / 2 % 2]));
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       const auto matters = [&](int extra) { return (extra < 0) | (extra >> 4 == first >> 4); };
       if (__any_sync(kAllLanes,
                      matters(some.x) | matters(some.y) | matters(some.z) | matters(some.w))) {
-        consumer.for_each_extra([&](float& entry, int half, int extra) {
+        consumer.for_each_extra(consumer.aux(), [&](float& entry, int half, int extra) {
           entry = (extra & kNoTarget) == first + 8 * half ? 0 : extra < 0 ? -entry : entry;
         });
       }
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
       for (int at = 0; at < kEntries; ++at) totals[at / 2 % 2] += tile[at];
     };
-    consumer.mainloop_and_sum(item, sums, epilogue, [] {});
+    consumer.mainloop_and_sum(item, sums, epilogue, [] {}, [] {});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int index = first + 8 * half;
@@ -117,9 +117,9 @@ __global__ void __launch_bounds__(kThreads, 1)
         args.grad_bias[index] = total;
       }
       if (args.finish.out.data == nullptr) continue;
-      store_class_grad<T>(consumer, sums, half, index, float(logits.scale), args.finish);
+      store_class_grad(consumer, sums, half, index, float(logits.scale), args.finish);
     }
   });
 }
 
-}  // namespace torch_ext::fc_softmax::sm90
+}  // namespace torch_ext::fc_softmax::fused

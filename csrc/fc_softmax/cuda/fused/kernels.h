@@ -1,20 +1,23 @@
-// Hopper's kernels. A thread block *holds* a block of 128 vectors in registers, rows or classes,
+// The fused kernels. A thread block *holds* a block of 128 vectors in registers, rows or classes,
 // and *streams* blocks of 128 of the other kind past them. Each pair of blocks gives a 128 x 128
 // tile of logits, in registers.
 //
 // Below, z is a logit and s its class's scale. The target's exponential always counts as zero.
 #pragma once
 
+#include "fc_softmax/cuda/fused/tuning.h"
 #include "fc_softmax/cuda/kernels.h"
-#include "fc_softmax/cuda/sm90/tuning.h"
 
-namespace torch_ext::fc_softmax::sm90 {
+namespace torch_ext::fc_softmax::fused {
 
 constexpr int64_t kTile = kSlabStep;
 constexpr int64_t kAuxBytes = 20;  // per streamed vector; see write_aux()
 
-struct IsAvailable {
-  bool* result;
+// The tensor cores' instructions, by the first card that has them: mma.sync or wgmma.
+enum class Mainloop : uint8_t { None, Sm80, Sm90 };
+
+struct FindMainloop {
+  Mainloop* result;
 };
 
 struct Operands {
@@ -22,12 +25,6 @@ struct Operands {
   Matrix rows;     // dense
   Matrix vectors;  // dense, with the same stride
   char* aux;       // scratch: kAuxBytes per streamed vector, for whole blocks
-};
-
-// A row's stored exponentials are factor * s * exp(z - reference).
-struct RowScale {
-  float reference;
-  float factor;
 };
 
 // Holds rows and streams classes, which are cut into `splits` ranges to fill the GPU.
@@ -71,12 +68,12 @@ struct StreamRows : Operands {
   float* grad_bias;
 };
 
-}  // namespace torch_ext::fc_softmax::sm90
+}  // namespace torch_ext::fc_softmax::fused
 
 namespace torch_ext {
-TE_DECLARE_CUDA_KERNEL(fc_softmax::sm90::IsAvailable);
-TE_DECLARE_CUDA_KERNEL(fc_softmax::sm90::StreamClasses);
-TE_DECLARE_CUDA_KERNEL(fc_softmax::sm90::MergeSplits);
-TE_DECLARE_CUDA_KERNEL(fc_softmax::sm90::CheckReferences);
-TE_DECLARE_CUDA_KERNEL(fc_softmax::sm90::StreamRows);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::fused::FindMainloop);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::fused::StreamClasses);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::fused::MergeSplits);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::fused::CheckReferences);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::fused::StreamRows);
 }  // namespace torch_ext

@@ -2,9 +2,9 @@
 // Logits are multiplied by log2(e), so that exponentials are powers of two.
 #pragma once
 
-#include "fc_softmax/cuda/sm90/pipeline.cuh"
+#include "fc_softmax/cuda/fused/tile.cuh"
 
-namespace torch_ext::fc_softmax::sm90 {
+namespace torch_ext::fc_softmax::fused {
 
 // A thread per class. It writes the class's addend, which the GEMM adds ahead of the scales: its
 // bias, or for padding a large negative number. It also writes its extra: the bits of its scale.
@@ -23,8 +23,9 @@ __global__ void pack_class_aux(SlabLogits logits, char* aux) {
 
 // The online softmax over a thread's columns of its two rows. Exponentials are relative to a row's
 // `reference`, which follows its maximum only when that has grown by kRescaleThreshold.
-template <class T, class Consumer>
+template <class Consumer>
 struct OnlineSoftmax {
+  using T = typename Consumer::Element;
   // Added to the exponent, to move float16 exponentials to the top of their range. That is safe
   // because in float16 the classes have no scales of their own.
   static constexpr float kLift = std::is_same_v<T, c10::Half> ? 15 - kRescaleThreshold : 0;
@@ -41,13 +42,14 @@ struct OnlineSoftmax {
 
   TE_PTX void apply_class_scales() {
     if (logits.class_scale == nullptr) return;
-    consumer.for_each_extra(
-        [&](float& entry, int /*half*/, int bits) { entry *= __int_as_float(bits); });
+    consumer.for_each_extra(consumer.aux(), [&](float& entry, int /*half*/, int bits) {
+      entry *= __int_as_float(bits);
+    });
   }
 
-  // Turns the tile's dot products into 2^(logit - reference + kLift). If that moves a reference,
+  // Scales and masks the tile's dot products, and finds their maxima. If that moves a reference,
   // `moved` is set, and `decay` says what becomes of earlier terms.
-  TE_PTX void advance(int index) {
+  TE_PTX void inspect(int index) {
     float (&tile)[kEntries] = consumer.tile;
     apply_class_scales();
     static_assert(kTile == 1 << 7);
@@ -71,7 +73,11 @@ struct OnlineSoftmax {
     moved = __any_sync(kAllLanes,
                        fmaxf(max[0] - reference[0], max[1] - reference[1]) > kRescaleThreshold);
     if (moved) move_references();
+  }
 
+  // Then turns them into 2^(logit - reference + kLift).
+  TE_PTX void exponentiate() {
+    float (&tile)[kEntries] = consumer.tile;
     const float offset[] = {kLift - reference[0], kLift - reference[1]};
     float added[4] = {};
 #pragma unroll
@@ -124,21 +130,22 @@ struct OnlineSoftmax {
 
 // Each row's statistics, and its sum of the class vectors by their exponentials. The classes must
 // have no scales of their own.
-template <class T, int kPanels>
-__global__ void __launch_bounds__(kThreads, 1)
-    sum_classes(const __grid_constant__ Stream stream, const __grid_constant__ StreamClasses args) {
-  using Worker = Consumer<T, SumPipeline<kPanels>>;
-  run_pipeline<T, SumPipeline<kPanels>>(stream, [&](auto& consumer, const WorkItem& item) {
+template <class Worker>
+__global__ void __launch_bounds__(Worker::kThreads, 1)
+    sum_classes(const __grid_constant__ typename Worker::Params stream,
+                const __grid_constant__ StreamClasses args) {
+  Worker::run(stream, [&](auto& consumer, const WorkItem& item) {
     __builtin_assume(args.logits.class_scale == nullptr);
-    OnlineSoftmax<T, Worker> softmax(consumer, args.logits, item);
+    OnlineSoftmax<Worker> softmax(consumer, args.logits, item);
     float sums[Worker::kSums];
     consumer.mainloop_and_sum(
-        item, sums, [&](int index) { softmax.advance(index); },
+        item, sums, [&](int index) { softmax.inspect(index); },
         [&] {
           if (!softmax.moved) return;
 #pragma unroll
           for (int at = 0; at < Worker::kSums; ++at) sums[at] *= softmax.decay[at / 2 % 2];
-        });
+        },
+        [&] { softmax.exponentiate(); });
     softmax.finish(args.partial_stats, item);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -157,39 +164,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   });
 }
 
-// Sends a warp's 16 rows of the tile to global memory, by two TMA stores of 64 swizzled columns.
-template <class Worker>
-TE_PTX void store_tile(const Worker& consumer, const CUtensorMap& out, const WorkItem& item,
-                       int index) {
-  const int lane = threadIdx.x % kWarpSize;
-  const int warp = __shfl_sync(kAllLanes, Worker::warp(), 0);  // now known to be uniform
-  const uint32_t buffer =
-      consumer.pipeline.base + consumer.pipeline.kStoreBuffersAt + warp * kStoreBufferBytes;
-  tma_store_wait_read();
-  __syncwarp();
-#pragma unroll
-  for (int step = 0; step < kEntries / 8; ++step) {
-    uint32_t fragment[4];
-    consumer.pack(step, fragment);
-    const int chunk = (2 * (step % 4) + lane / 16) ^ (lane % 8);
-    stmatrix(buffer + step / 4 * (kStoreBufferBytes / 2) + lane % 16 * 128 + chunk * 16, fragment);
-  }
-  fence_proxy_async();
-  __syncwarp();
-  if (!elect_one()) return;
-  const int row = item.block * kTile + warp * 16;
-  tma_store_2d(out, index * kTile, row, buffer);
-  tma_store_2d(out, index * kTile + kPanelFeatures, row, buffer + kStoreBufferBytes / 2);
-}
-
 // Each row's statistics, and its exponentials if logits.scores is set.
-template <class T, int kPanels>
-__global__ void __launch_bounds__(kThreads, 1)
-    store_classes(const __grid_constant__ Stream stream, const __grid_constant__ StreamClasses args,
-                  const __grid_constant__ CUtensorMap out) {
-  using Worker = Consumer<T, StorePipeline<kPanels>>;
-  run_pipeline<T, StorePipeline<kPanels>>(stream, [&](auto& consumer, const WorkItem& item) {
-    OnlineSoftmax<T, Worker> softmax(consumer, args.logits, item);
+template <class Worker>
+__global__ void __launch_bounds__(Worker::kThreads, 1)
+    store_classes(const __grid_constant__ typename Worker::Params stream,
+                  const __grid_constant__ StreamClasses args) {
+  Worker::run(stream, [&](auto& consumer, const WorkItem& item) {
+    OnlineSoftmax<Worker> softmax(consumer, args.logits, item);
     const bool stores = args.logits.scores.data != nullptr;
     RowScale scales[2] = {};
 #pragma unroll
@@ -200,7 +181,8 @@ __global__ void __launch_bounds__(kThreads, 1)
                       scales[half].factor * float(args.logits.scale)};
     }
     consumer.mainloop(item, [&](int index) {
-      softmax.advance(index);
+      softmax.inspect(index);
+      softmax.exponentiate();
       if (!stores) return;
       softmax.apply_class_scales();
 #pragma unroll
@@ -211,10 +193,10 @@ __global__ void __launch_bounds__(kThreads, 1)
         for (int j = 0; j < kEntries / 2; ++j)
           consumer.tile[j / 2 * 4 + 2 * half + j % 2] *= factor;
       }
-      store_tile(consumer, out, item, index);
+      consumer.store_tile(stream, item, index);
     });
     softmax.finish(args.partial_stats, item);
   });
 }
 
-}  // namespace torch_ext::fc_softmax::sm90
+}  // namespace torch_ext::fc_softmax::fused

@@ -1,8 +1,8 @@
-// Stands in for csrc/fc_softmax/cuda/sm90/ptx.cuh, and for the CUDA runtime as launch.cu uses it.
+// Stands in for csrc/fc_softmax/cuda/sm90/ptx.cuh, and for the CUDA runtime as tensor_map.cuh
+// uses it.
 #pragma once
 
 #include <cstring>
-#include <limits>
 #include <string_view>
 
 #include "block.h"
@@ -11,13 +11,11 @@
 #include "tma.h"
 #include "wgmma.h"
 
-// NOLINTBEGIN(bugprone-reserved-identifier): the names are nvcc's.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the name is nvcc's.
 #define __CUDA_ARCH_FEAT_SM90_ALL
-#define __CUDA_ARCH_LIST__ 900
-// NOLINTEND(bugprone-reserved-identifier)
 #define CUDART_VERSION 13000
 
-namespace torch_ext::fc_softmax::sm90 {
+namespace torch_ext::fc_softmax::fused::sm90 {
 
 constexpr int cudaEnableDefault = 0;
 
@@ -29,20 +27,6 @@ inline bool cudaGetDriverEntryPointByVersion(std::string_view name, void** funct
                                              int /*version*/, int /*flags*/) {
   *function = reinterpret_cast<void*>(&cuTensorMapEncodeTiled);
   return name == "cuTensorMapEncodeTiled";
-}
-
-template <class Kernel, class... Args>
-void start_with_shared_memory(Kernel kernel, dim3 grid, dim3 block, int bytes,
-                              const CudaContext& /*context*/, const Args&... args) {
-  emulation::run_grid_with_shared_memory(grid, block, bytes, [&] {
-    kernel(args...);
-    emulation::require(!emulation::tma::has_stores() && !emulation::wgmma::has_products(),
-                       "a thread ends while its stores or products are in flight");
-  });
-}
-
-inline size_t dynamic_shared_address() {
-  return emulation::kSharedBegin;
 }
 
 template <int kRegisters>
@@ -104,22 +88,6 @@ inline void stmatrix(uint32_t to, const uint32_t (&values)[4]) {
   tma::note_shared_write();
 }
 
-inline int4 load_shared(uint32_t from) {
-  int4 value;
-  std::memcpy(&value, emulation::shared_at(from, sizeof(value), sizeof(value)), sizeof(value));
-  return value;
-}
-
-inline float exp2_approx(float x) {
-  const float power = std::exp2(x);
-  return power < std::numeric_limits<float>::min() ? 0 : power;
-}
-
-template <class T>
-uint32_t pack_pair(float low, float high) {
-  return T(low).x | uint32_t{T(high).x} << 16;
-}
-
 inline void wgmma_fence() {
   emulation::wgmma::fence();
 }
@@ -153,4 +121,4 @@ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], Descriptor where, bool ac
                            .accumulate = accumulate});
 }
 
-}  // namespace torch_ext::fc_softmax::sm90
+}  // namespace torch_ext::fc_softmax::fused::sm90

@@ -1,11 +1,11 @@
-"""The shapes and values at which Hopper's kernels change course. Other GPUs run them too."""
+"""The shapes and values at which the fused kernels change course. Older GPUs run them too."""
 
 import pytest
 import torch
 
 import torch_ext as te
 from tests.conftest import EMULATED
-from tests.cuda_helpers import has_hopper_kernels, shapes_of_products
+from tests.cuda_helpers import has_fused_kernels, shapes_of_products
 from tests.emulation.cards import choose_card
 from tests.fc_softmax_helpers import (
     CUDA_DEVICE,
@@ -25,10 +25,11 @@ from tests.test_sampling import Chances, loss_over
 pytestmark = needs_cuda_kernels
 
 
-@pytest.fixture(autouse=True)
-def hopper(monkeypatch):
-    if EMULATED:
-        choose_card(monkeypatch, "H100")
+if EMULATED:
+
+    @pytest.fixture(autouse=True, params=["A100", "H100"])
+    def card(request, monkeypatch):
+        choose_card(monkeypatch, request.param)
 
 
 @pytest.mark.parametrize("keeps_all", [False, True])
@@ -59,7 +60,7 @@ def test_more_tiles_than_multiprocessors(many, features):
 @pytest.mark.parametrize("shift", [-200.0, 200.0])
 @pytest.mark.parametrize("features", [128, 512])
 def test_some_rows_far_from_zero(features, shift):
-    if not has_hopper_kernels():
+    if not has_fused_kernels():
         pytest.skip("elsewhere such logits are rounded to bfloat16, as in eager PyTorch")
     rows, classes = (260, 400) if EMULATED else (500, 3000)
     problem = make_problem(rows, features, classes, OPTIONS["bias"], torch.bfloat16, CUDA_DEVICE)
@@ -95,7 +96,7 @@ def test_scales(options, is_served, features, dtype):
     def step():
         actual.update(evaluate(te.fc_softmax_loss, problem, wanted, scale=100.0))
 
-    assert makes_logits_itself(step, features) == (is_served and has_hopper_kernels())
+    assert makes_logits_itself(step, features) == (is_served and has_fused_kernels())
     others = ~torch.isin(torch.arange(300, device=CUDA_DEVICE), problem["target"])
     for each in actual, expected:
         each["others"] = each["weight"][others]
@@ -121,7 +122,7 @@ def test_the_correction_as_a_bias(rows, features, workspace_mib, needs_correct, 
 
         with expect("keep" if workspace_mib is None else "blocks"):
             is_served = makes_logits_itself(step, features)
-        assert is_served == (has_hopper_kernels() and not needs_correct)
+        assert is_served == (has_fused_kernels() and not needs_correct)
         leaves = {"input": input, **dict(head.named_parameters())}
         wide = {name: leaf(value.double()) for name, value in leaves.items()}
         sample = head.weight.grad.any(1).nonzero()[:, 0]

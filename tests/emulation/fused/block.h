@@ -1,4 +1,4 @@
-// What a block has on Hopper: dynamic shared memory, and the barriers that wait on its use.
+// A block's dynamic shared memory, and Hopper's barriers that wait on its use.
 //
 // Asynchronous work is done as late as the kernel allows, and memory that it is about to write
 // holds NaNs until then. A missing or misplaced wait therefore shows in the results.
