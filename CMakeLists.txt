@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(torch_ext LANGUAGES CXX)
 
 set(TORCH_ROOT "" CACHE PATH "The folder of the torch Python package")
@@ -6,7 +6,8 @@ option(TORCH_EXT_EMULATE_CUDA "For tests: run the CUDA kernels' source on CPU te
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
@@ -31,14 +32,9 @@ add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc csrc/include)
 target_link_libraries(settings INTERFACE TorchExt::LibTorch)
 # Threads come from PyTorch, and of OpenMP only `#pragma omp simd` is used, which needs no runtime.
-# With even that, Clang before 22 cannot capture a structured binding in a lambda.
-set(openmp_flags -fno-openmp)
-if(NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang OR CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 22)
-  list(APPEND openmp_flags -fopenmp-simd)
-endif()
 target_compile_options(settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:SHELL:-include core/thread_pool.h>"
-  "$<$<COMPILE_LANGUAGE:CXX>:${openmp_flags}>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-openmp;-fopenmp-simd>"
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-unknown-pragmas;-Wno-bitwise-instead-of-logical>"
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math>")
@@ -73,10 +69,8 @@ if(cpu_sources)
     add_library(cpu_${set} OBJECT ${cpu_sources})
     target_link_libraries(cpu_${set} PRIVATE settings)
     target_compile_definitions(cpu_${set} PRIVATE CPU_CAPABILITY=${set} CPU_CAPABILITY_${set})
-    # GCC 12 warns about its own AVX-512 headers, and about passing vectors wider than a register
-    # to functions that are always inlined.
-    target_compile_options(cpu_${set} PRIVATE ${flags_${set}}
-      "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized;-Wno-psabi>")
+    # GCC warns about passing vectors wider than a register to functions that are always inlined.
+    target_compile_options(cpu_${set} PRIVATE ${flags_${set}} "$<$<CXX_COMPILER_ID:GNU>:-Wno-psabi>")
     target_sources(torch_ext PRIVATE $<TARGET_OBJECTS:cpu_${set}>)
   endforeach()
 endif()
@@ -96,13 +90,12 @@ if(nvcc)
   target_sources(torch_ext PRIVATE ${cuda_sources} ${cuda_runtime_source})
   find_package(CUDAToolkit REQUIRED)
   target_link_libraries(torch_ext PRIVATE CUDA::cudart_static)
-  # The target is older than the language, so it has not taken up these variables.
-  set_target_properties(torch_ext PROPERTIES CUDA_VISIBILITY_PRESET hidden
+  # The target is older than the language, so it has not taken up these variables. nvcc 12.0 to 13.0
+  # know nothing newer than C++20, so the .cu files and what they include keep to that.
+  set_target_properties(torch_ext PROPERTIES CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 20
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
     CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
-  # CMake 3.25.1 (Debian 12) ignores CUDA_STANDARD 20.
-  target_compile_options(torch_ext PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+  target_compile_options(torch_ext PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
   target_compile_definitions(torch_ext PRIVATE
     __CUDA_NO_HALF_OPERATORS__ __CUDA_NO_HALF_CONVERSIONS__ __CUDA_NO_HALF2_OPERATORS__
     __CUDA_NO_BFLOAT16_CONVERSIONS__)

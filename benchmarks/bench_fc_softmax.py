@@ -60,21 +60,33 @@ CPU_CASES = [
     *(Case(*shape, workspace_mib=32) for shape in DESIGN_SHAPES),
     Case(1024, 32, 400_000, workspace_mib=32),
 ]
+# Most plain cases have a multiple of 256 classes, which quack's and Liger's Hopper kernels need.
 GPU_CASES = [
-    Case(rows, features, classes, loss, precision, workspace_mib)
-    for precision in ("bfloat16", "autocast")
-    for rows, features, classes, loss, workspace_mib in [
-        (1024, 128, 1_000_000, "arcface", None),
-        (4096, 128, 1_000_000, "arcface", None),
-        (1024, 512, 1_000_000, "arcface", None),
-        (4096, 512, 1_000_000, "arcface", None),
-        (4096, 512, 1_000_000, "arcface", 10240),
-        (1024, 128, 1_000_000, "plain", None),
-        (4096, 64, 1_000_000, "plain", None),
-        (3000, 256, 300_007, "plain", None),
-        (8192, 4096, 128_256, "plain", None),
-        (8192, 4096, 128_256, "plain", 8192),
-    ]
+    *(
+        Case(*shape, "bfloat16")
+        for shape in [
+            (1024, 128, 1_000_000, "arcface"),
+            (4096, 128, 1_000_000, "arcface"),
+            (1024, 512, 1_000_000, "arcface"),
+            (4096, 512, 1_000_000, "arcface"),
+            (4096, 64, 1_024_000, "plain"),
+            (1024, 128, 1_024_000, "plain"),
+            (3000, 256, 300_007, "plain"),
+            (1024, 512, 1_024_000, "plain"),
+            (8192, 4096, 128_256, "plain"),
+            (32_768, 4096, 128_256, "plain"),
+        ]
+    ),
+    Case(4096, 512, 1_000_000, "arcface", "bfloat16", workspace_mib=12_000),
+    *(
+        Case(*shape, "autocast")
+        for shape in [
+            (1024, 128, 1_000_000, "arcface"),
+            (1024, 512, 1_000_000, "arcface"),
+            (4096, 512, 1_000_000, "arcface"),
+            (8192, 4096, 128_256, "plain"),
+        ]
+    ),
 ]
 
 
@@ -88,12 +100,37 @@ def make_tensors(case: Case, device: str) -> tuple[torch.Tensor, ...]:
     return input.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_(), target
 
 
+def hopper_peers(case: Case) -> dict:
+    """Those in the CuTe DSL that are installed, at the shapes that their Hopper kernels take."""
+    peers = {}
+    if torch.cuda.get_device_capability() != (9, 0) or not importlib.util.find_spec("cutlass"):
+        return peers
+    if case.precision == "float32" or case.rows % 128 or case.classes % 256:
+        return peers
+    if importlib.util.find_spec("quack"):
+        from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+        peers["quack"] = functools.partial(
+            chunked_linear_cross_entropy, chunk_size=min(case.rows, 4096)
+        )
+    if importlib.util.find_spec("liger_kernel"):
+        from liger_kernel.ops.cutedsl.ops import fused_linear_cross_entropy_sm90 as liger
+
+        peers["Liger sm90"] = lambda input, weight, target: (
+            liger.LigerFusedLinearCrossEntropySM90Function.apply(
+                input.bfloat16(), weight.bfloat16(), target
+            )
+        )
+    return peers
+
+
 def gpu_library_peers(case: Case, device: str) -> dict:
     """Those that are installed. None of them has a margin."""
-    peers = {}
     if device != "cuda" or case.loss == "arcface":
-        return peers
-    if importlib.util.find_spec("liger_kernel"):
+        return {}
+    peers = hopper_peers(case)
+    # With fewer features, Liger's Triton kernel takes chunks of a few rows, and seconds a step.
+    if importlib.util.find_spec("liger_kernel") and case.features >= 1024:
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
         peers["Liger"] = liger_fused_linear_cross_entropy

@@ -26,6 +26,12 @@ CASES = [
     (256, 512, 1_000_000, 0.1),
     (1024, 512, 500_000, 0.1),
 ]
+GPU_CASES = [
+    (1024, 512, 10_000_000, 0.1),
+    (1024, 512, 10_000_000, 0.01),
+    (1024, 128, 10_000_000, 0.1),
+    (256, 128, 10_000_000, 0.01),
+]
 GROWING_CLASSES = [2_000_000, 20_000_000]
 FIXED_SAMPLE = 40_000
 MAX_NORM = 1.0  # small enough to clip every step of ArcFace
@@ -33,8 +39,14 @@ SGD_OPTIONS = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 5e-4}
 COPIED_BYTES = 256 << 20  # more than any cache holds
 
 
+def autocast_on_gpu(input: Tensor) -> torch.autocast:
+    return torch.autocast(input.device.type, torch.bfloat16, enabled=input.is_cuda)
+
+
 def head_step(head: te.DistributedFCSoftmax, optimizer, input: Tensor, target: Tensor) -> None:
-    head(input, target).backward()
+    with autocast_on_gpu(input):
+        loss = head(input, target)
+    loss.backward()
     te.clip_grad_norm_(head, MAX_NORM)
     optimizer.step()
     optimizer.zero_grad()
@@ -52,7 +64,8 @@ class PartialFC:
     def step(self, input: Tensor, target: Tensor) -> None:
         sample = stock.draw_classes(target, len(self.weight), self.rate)
         rows = torch.index_select(self.weight, 0, sample, out=self.rows).detach().requires_grad_()
-        loss = self.loss(input, rows, torch.searchsorted(sample, target))
+        with autocast_on_gpu(input):
+            loss = self.loss(input, rows, torch.searchsorted(sample, target))
         _, grad = torch.autograd.grad(loss, (input, rows))
         momentum = torch.index_select(self.momentum, 0, sample, out=self.rows_momentum)
         # The fused kernel divides by this, which saves clipping a pass.
@@ -107,7 +120,8 @@ def time_case(rows, features, classes, rate, device) -> tuple[dict[str, float], 
     """Prints the case's row. Returns our speed-up over each peer, and our time over the floor."""
     steps = make_steps(rows, features, classes, rate, device)
     sample = round(rate * classes)
-    product, products = make_floor(Case(rows, features, sample), device)
+    precision = "autocast" if device == "cuda" else "float32"
+    product, products = make_floor(Case(rows, features, sample, precision=precision), device)
     source, copy = torch.ones(2, COPIED_BYTES, dtype=torch.uint8, device=device)
     # The optimizer reads three arrays and writes two. A copy reads one and writes one.
     copies = 2.5 * sample * features * 4 / COPIED_BYTES
@@ -136,14 +150,15 @@ def time_case(rows, features, classes, rate, device) -> tuple[dict[str, float], 
 
 def time_against_peers(device: str, quick: bool) -> None:
     print_header(
-        "ArcFace in float32, with SGD and momentum. Memory is the peak beyond the weight and its "
-        "momentum.",
+        f"ArcFace {'under bfloat16 autocast' if device == 'cuda' else 'in float32'}, with SGD and "
+        "momentum. Memory is the peak beyond the weight and its momentum.",
         [
             *("N, D, C", "rate", "ms", "ms, sparse=False", "peers / ours", "speed-up"),
             *("ours / floor", "MiB", "peer's MiB"),
         ],
     )
-    results = [time_case(*case, device) for case in CASES[: 1 if quick else None]]
+    cases = GPU_CASES if device == "cuda" else CASES
+    results = [time_case(*case, device) for case in cases[: 1 if quick else None]]
     speedups, over_floor = zip(*results, strict=True)
     means = (
         f"{name} / ours {statistics.geometric_mean(each[name] for each in speedups):.2f}"

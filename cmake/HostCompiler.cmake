@@ -1,6 +1,6 @@
-# Older compilers take -std=c++20, and then fail minutes later on parts of it that they lack.
-set(oldest_GNU 11)
-set(oldest_Clang 16)
+# Older compilers take -std=c++23, and then fail minutes later on parts of it that they lack.
+set(oldest_GNU 16)
+set(oldest_Clang 22)
 set(oldest "${oldest_${CMAKE_CXX_COMPILER_ID}}")
 if(oldest AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS oldest)
   message(FATAL_ERROR " ${CMAKE_CXX_COMPILER} is version ${CMAKE_CXX_COMPILER_VERSION}.\n"

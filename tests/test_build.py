@@ -25,7 +25,7 @@ GPU_CODES = {
     "13.0": "75 80 86 87 88 89 90 100 110 103 120 121",
 }
 CHOOSE = f"""
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 include("{CHECKOUT}/cmake/CudaCompiler.cmake")
 include("{CHECKOUT}/cmake/CudaTargets.cmake")
 find_nvcc(nvcc)
@@ -182,14 +182,14 @@ def test_nvcc_is_tried_with_the_users_host_compiler_and_flags(tmp_path):
     assert choose(tmp_path, **variables)[0] == nvcc
 
 
-@pytest.mark.parametrize(("name", "old", "new"), [("GNU", "10.5", "11.1"), ("Clang", "15", "16.0")])
+@pytest.mark.parametrize(("name", "old", "new"), [("GNU", "15.2", "16.1"), ("Clang", "21", "22.1")])
 def test_an_old_compiler_is_refused(tmp_path, name, old, new):
     def check(version):
         compiler = [f"-DCMAKE_CXX_COMPILER_ID={name}", f"-DCMAKE_CXX_COMPILER_VERSION={version}"]
         run_cmake(tmp_path, [*compiler, "-P", CHECKOUT / "cmake" / "HostCompiler.cmake"], {})
 
     check(new)
-    with pytest.raises(Refused, match="Point CXX at GCC 11 or newer, or at Clang 16 or newer"):
+    with pytest.raises(Refused, match="Point CXX at GCC 16 or newer, or at Clang 22 or newer"):
         check(old)
 
 

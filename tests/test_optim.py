@@ -403,3 +403,22 @@ def test_a_large_state_asks_for_huge_pages():
         if int(start, 16) <= middle < int(end, 16)
     )
     assert "hg" in flags.split()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("columns", [0, 3, 8, 200])
+def test_clipping_on_a_gpu_counts_a_repeated_row_once(device, columns):
+    if device == "cpu" and not EMULATED:
+        pytest.skip("the CPU has no such kernel")
+    ids = torch.randint(30, (45,), device=device)
+    values = torch.randn(45, columns, device=device)
+    sums = values.new_zeros(30, columns).double().index_add_(0, ids, values.double())
+    norms = torch.ops.torch_ext._row_norms(ids, values)
+    expected = sums[ids.unique()].norm(dim=1)
+    assert_close(norms[norms > 0].double(), expected[expected > 0], rtol=1e-6, atol=0)
+
+    layer = nn.Embedding(30, columns, device=device)
+    layer.weight.grad = torch.sparse_coo_tensor(ids[None], values.clone(), (30, columns))
+    assert_close(te.clip_grad_norm_(layer, 1.0).double(), sums.norm(), rtol=1e-6, atol=0)
+    clipped = sums / sums.norm().clamp_min(1)
+    assert_close(layer.weight.grad.to_dense().double(), clipped, rtol=0, atol=1e-6)

@@ -145,7 +145,7 @@ def test_another_build_of_the_release_passes_on_to_the_next_check(load_library, 
 
 def test_a_build_without_cuda_says_how_to_rebuild(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(f"""
-        cmake_minimum_required(VERSION 3.25)
+        cmake_minimum_required(VERSION 4.4)
         project(launch CXX)
         find_package(TorchExt REQUIRED PATHS "{te.cmake_prefix_path}")
         add_executable(launch "{CHECKOUT}/tests/launch_without_cuda.cpp")

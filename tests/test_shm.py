@@ -265,7 +265,7 @@ def test_protocol_under_thread_sanitizer(tmp_path):
     sources = [
         ROOT / f"csrc/shm/{name}.cpp" for name in ["algorithms", "channel", "segment", "sequencer"]
     ]
-    flags = ["-std=c++20", "-O1", "-g1", "-fsanitize=thread", f"-I{ROOT}/csrc"]
+    flags = ["-std=c++23", "-O1", "-g1", "-fsanitize=thread", f"-I{ROOT}/csrc"]
     program = tmp_path / "threads"
     subprocess.run(
         ["c++", *flags, ROOT / "tests/shm_threads.cpp", *sources, "-o", program], check=True

@@ -37,7 +37,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
         grad, mark = parameter.grad, mark_of(parameter)
         if grad is not None and local_part(grad).is_sparse and (mark or not splits_of(grad)):
             sparse.append(local_part(grad))
-            rows = summed_rows(local_part(grad))
+            rows = summed_rows(local_part(grad), norm_type)
             if mark:
                 norms.append(norm_over_ranks(rows, mark, norm_type, None))
             elif rows.numel() > 0:

@@ -185,7 +185,7 @@ c10::intrusive_ptr<c10d::Work> Transport::start_sum(at::Tensor input, at::Tensor
 
 Transport::Kind Transport::kind(c10::Device device) const {
   const std::vector<c10::Device> devices = group_->getDeviceTypes();
-  if (std::ranges::count(devices, c10::Device(device.type())) == 0) return Kind::Other;
+  if (!std::ranges::contains(devices, c10::Device(device.type()))) return Kind::Other;
   const std::string name = group_->getBackend(device.type())->getBackendName();
   if (name == "shm" && device.is_cpu()) return Kind::Shm;
   return name == "shm" || name == "gloo" ? Kind::Gloo : Kind::Other;
@@ -240,7 +240,7 @@ void Transport::reduce_natively(const at::Tensor& output, Reduction reduction,
   // Not every backend has a mean.
   const bool divides = reduction == Reduction::Mean && kind(output.device()) != Kind::Shm;
   auto options = blocking<Options>();
-  options.reduceOp = kReduceOps[static_cast<size_t>(divides ? Reduction::Sum : reduction)];
+  options.reduceOp = kReduceOps[std::to_underlying(divides ? Reduction::Sum : reduction)];
   wait_for(call(options));
   if (divides) output.div_(ranks_);
 }

@@ -108,12 +108,7 @@ TE_INLINE inline void store_part(void* to, V value, int64_t bytes) {
 template <int kCount, class V, class Source>
 TE_INLINE inline auto rearrange(V a, V b, Source /*source*/) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) TE_INLINE {
-#if __has_builtin(__builtin_shufflevector)
     return __builtin_shufflevector(a, b, Source{}(kLane)...);
-#else  // GCC before 12
-    return Vector<std::decay_t<decltype(a[0])>, kCount>{
-        (Source{}(kLane) < kLanes<V> ? a : b)[Source{}(kLane) % kLanes<V>]...};
-#endif
   }(std::make_integer_sequence<int, kCount>{});
 }
 

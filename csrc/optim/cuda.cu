@@ -17,6 +17,18 @@ __device__ __forceinline__ Pack<T, kCount> load_pack(const T* from) {
   return *reinterpret_cast<const Pack<T, kCount>*>(from);
 }
 
+// Adds kCount columns of the entries [first, last) to `sums`.
+template <class T, class A, int kCount>
+__device__ __forceinline__ void add_entries(const Gradient& grad, int64_t first, int64_t last,
+                                            int64_t column, A (&sums)[kCount]) {
+  const int64_t offset = grad.values.offset(column);
+  for (int64_t entry = first; entry < last; ++entry) {
+    const auto pack = load_pack<kCount>(grad.row<T>(entry) + offset);
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) sums[k] += static_cast<A>(pack.values[k]);
+  }
+}
+
 // One lane's share of a row: kCount columns at a time, from `first_column` on.
 template <class T, int kCount>
 struct RowShare {
@@ -31,12 +43,7 @@ struct RowShare {
   }
 
   __device__ __forceinline__ void sum_gradient(int64_t column, A (&sums)[kCount]) const {
-    const int64_t offset = args.grad.values.offset(column);
-    for (int64_t entry = first; entry < last; ++entry) {
-      const auto pack = load_pack<kCount>(args.grad.row<T>(entry) + offset);
-#pragma unroll
-      for (int k = 0; k < kCount; ++k) sums[k] += static_cast<A>(pack.values[k]);
-    }
+    add_entries<T>(args.grad, first, last, column, sums);
   }
 
   __device__ __forceinline__ A squares(const RowwiseAdagrad<A>& rule) const {
@@ -118,15 +125,34 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// A warp takes each entry.
+template <int kCount>
+__global__ void __launch_bounds__(kThreads) row_norms_kernel(RowNormsArgs args) {
+  const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize;
+  if (first >= args.grad.entries) return;
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t last = args.grad.starts_run(first) ? args.grad.end_of_run(first) : first;
+  float squares = 0;
+  for (int64_t column = lane * kCount; column < args.columns; column += kWarpSize * kCount) {
+    float sums[kCount] = {};
+    add_entries<float>(args.grad, first, last, column, sums);
+#pragma unroll
+    for (const float sum : sums) squares += sum * sum;
+  }
+  squares = warp_sum(squares);
+  if (lane == 0) args.norms[first] = std::sqrt(squares);
+}
+
+template <class T>
+bool is_aligned(const Rows& rows) {
+  return reinterpret_cast<uintptr_t>(rows.data) % sizeof(Pack<T>) == 0 &&
+         rows.stride % Pack<T>::kSize == 0;
+}
+
 template <class T>
 bool moves_in_packs(const StepRowsArgs& args) {
-  constexpr int kCount = Pack<T>::kSize;
-  const auto is_aligned = [](const Rows& rows) {
-    return reinterpret_cast<uintptr_t>(rows.data) % sizeof(Pack<T>) == 0 &&
-           rows.stride % kCount == 0;
-  };
-  return args.has_adjacent_columns() && args.columns % kCount == 0 &&
-         is_aligned(args.grad.values) && std::ranges::all_of(args.arrays, is_aligned);
+  return args.has_adjacent_columns() && args.columns % Pack<T>::kSize == 0 &&
+         is_aligned<T>(args.grad.values) && std::ranges::all_of(args.arrays, is_aligned<T>);
 }
 
 template <class T, int kCount, class Update>
@@ -150,6 +176,15 @@ void cuda_kernel(const optim::StepRowsArgs& args, const CudaContext& context) {
       optim::start_step<T, 1>(args, rule, context);
     }
   });
+}
+
+template <>
+void cuda_kernel(const optim::RowNormsArgs& args, const CudaContext& context) {
+  using namespace optim;
+  constexpr int kCount = Pack<float>::kSize;
+  const bool in_packs = args.columns % kCount == 0 && is_aligned<float>(args.grad.values);
+  start_kernel(in_packs ? row_norms_kernel<kCount> : row_norms_kernel<1>,
+               ceil_div(args.grad.entries, kThreads / kWarpSize), kThreads, context, args);
 }
 
 }  // namespace torch_ext

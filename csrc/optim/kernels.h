@@ -80,8 +80,17 @@ struct StepRowsArgs {
   }
 };
 
+// The Euclidean norm of each run's sum, at its first entry, and zero at the others. The values are
+// float32, with adjacent columns.
+struct RowNormsArgs {
+  Gradient grad;
+  int64_t columns;
+  float* norms;
+};
+
 }  // namespace optim
 
 TE_DECLARE_KERNEL(optim::StepRowsArgs);
+TE_DECLARE_CUDA_KERNEL(optim::RowNormsArgs);
 
 }  // namespace torch_ext

@@ -152,16 +152,37 @@ void step_rows(std::string_view optimizer, const Tensor& parameter, at::TensorLi
   launch(parameter.device(), args);
 }
 
+// For a GPU, which cannot skip the summing of repeated rows without making the host wait.
+Tensor row_norms(const Tensor& ids, const Tensor& values) {
+  TORCH_CHECK(runs_cuda_kernels(values.device()) && values.scalar_type() == at::kFloat &&
+                  values.dim() == 2 && ids.scalar_type() == at::kLong &&
+                  ids.sizes() == values.sizes().slice(0, 1) && ids.device() == values.device(),
+              "_row_norms: expected an id for each row of a float32 matrix on a GPU");
+  const auto [sorted, order] = ids.contiguous().sort(/*stable=*/true, 0, /*descending=*/false);
+  const Tensor rows = values.contiguous();
+  Tensor norms = values.new_empty({ids.numel()});
+  launch_cuda(values.device(),
+              RowNormsArgs{{{const_cast<void*>(rows.const_data_ptr()), rows.size(1)},
+                            sorted.const_data_ptr<int64_t>(),
+                            order.const_data_ptr<int64_t>(),
+                            ids.numel()},
+                           rows.size(1),
+                           norms.data_ptr<float>()});
+  return norms;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def("_sparse_rows(Tensor grad, str optimizer) -> (Tensor, Tensor, Tensor?)", sparse_rows);
+  library.def("_row_norms(Tensor ids, Tensor values) -> Tensor");
   library.def(
       "_step_rows(str optimizer, Tensor(a!) parameter, Tensor(b!)[] states, Tensor values, "
       "Tensor? ids=None, Tensor? order=None, *, float lr, float weight_decay, float momentum=0., "
       "bool nesterov=False, float beta1=0., float beta2=0., float eps=0., float step=0.) -> ()");
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
     library.impl("_step_rows", torch::dispatch(key, TORCH_FN(step_rows)));
+    library.impl("_row_norms", torch::dispatch(key, TORCH_FN(row_norms)));
   }
 }
 

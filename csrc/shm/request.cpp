@@ -155,7 +155,7 @@ void Request::run(Channel& channel, std::chrono::milliseconds timeout) const {
     const Call call{
         .name = {name()},
         .dtype = {c10::toString(tensors.own.scalar_type())},
-        .op = {reduction ? kOps[static_cast<size_t>(*reduction)] : ""},
+        .op = {reduction ? kOps[std::to_underlying(*reduction)] : ""},
         .elements = tensors.own.numel() * (scatters ? channel.size() : 1),
         .root = root,
         .tensors = std::ssize(operands),

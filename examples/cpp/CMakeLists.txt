@@ -1,7 +1,7 @@
 # cmake -S examples/cpp -B build/cpp \
 #   -DCMAKE_PREFIX_PATH="$(python -c 'import torch_ext; print(torch_ext.cmake_prefix_path)')"
 # cmake --build build/cpp
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(torch_ext_examples LANGUAGES CXX)
 
 find_package(TorchExt REQUIRED)

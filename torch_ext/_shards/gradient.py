@@ -283,7 +283,7 @@ def foreach_norm(
 def norm_over_ranks(grad: Tensor, mark: Mark, ord: float, dtype: torch.dtype | None) -> Tensor:
     """The norm of the whole gradient, of which `grad` is this rank's shard."""
     layout, dtype = mark.layout, dtype or grad.dtype
-    grad = summed_rows(grad) if grad.is_sparse else grad
+    grad = summed_rows(grad, ord) if grad.is_sparse else grad
     agree("the gradient's norm", layout, grad.new_empty(0), grad.new_empty(0), 0, 0, "")
     own = torch.linalg.vector_norm(grad, ord, dtype=dtype) if grad.numel() else grad.new_zeros(())
     own = own.to(torch.promote_types(dtype, torch.float32))

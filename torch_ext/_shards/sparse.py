@@ -10,14 +10,19 @@ from torch import Tensor
 from torch_ext import _compat
 
 
-def summed_rows(grad: Tensor) -> Tensor:
-    """A dense tensor with the norms of `grad`. It costs no copy if the CPU finds no repeats."""
+def summed_rows(grad: Tensor, ord: float | None = None) -> Tensor:
+    """A dense tensor with the norms of `grad`, or at least that of order `ord`.
+
+    It costs no copy if the CPU finds no repeats, or for the Euclidean norm in float32 on a GPU.
+    """
     indices, values = _compat.sparse_parts(grad if grad.sparse_dim() == 1 else grad.coalesce())
     rows = indices[0]
     if grad.sparse_dim() != 1 or grad.is_coalesced():
         return values
     if rows.is_cpu and bool((rows[1:] > rows[:-1]).all()):
         return values
+    if ord == 2 and values.is_cuda and values.dtype == torch.float32 and values.dim() == 2:
+        return torch.ops.torch_ext._row_norms(rows, values.detach())
     # Unlike coalesce, this does not wait for a GPU. The rows that it leaves over stay zero.
     places = torch.searchsorted(rows.sort().values, rows.contiguous())
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
@@ -49,7 +54,8 @@ class _GradientWithNorm(GradientSubclass):
         kwargs = kwargs or {}
         with _compat.subclasses_as_plain():
             if func is torch.linalg.vector_norm and len(args) < 3 and "dim" not in kwargs:
-                args = summed_rows(args[0]), *args[1:]
+                ord = args[1] if len(args) > 1 else kwargs.get("ord", 2)
+                args = summed_rows(args[0], None if kwargs.get("keepdim") else ord), *args[1:]
             return func(*args, **kwargs)
 
 
