@@ -3,6 +3,7 @@
 # cmake --build build/cpp
 cmake_minimum_required(VERSION 4.4)
 project(torch_ext_examples LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 23)
 
 find_package(TorchExt REQUIRED)
 

@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 4.4)
 project(torch_ext_benchmarks LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 23)
 
 find_package(TorchExt REQUIRED)
 
