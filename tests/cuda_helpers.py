@@ -6,17 +6,21 @@ import torch
 
 from benchmarks import memory
 from tests.conftest import EMULATED
-from tests.emulation.cards import CARDS, compute_capability
+from tests.emulation.cards import compute_capability
 from torch_ext._library import build
 
 
-def has_fused_kernels():
+def has_fused_kernels(features=128, dtype=torch.bfloat16):
     if EMULATED:
-        return compute_capability() >= CARDS["A100"]
-    major = torch.cuda.get_device_capability()[0]
-    return major != 10 and any(
-        8 <= int(t.split(".")[0]) <= major for t in build.cuda_targets.split()
-    )
+        card = target = compute_capability() // 10
+    else:
+        card = torch.cuda.get_device_capability()[0]
+        built = (int(name.split(".")[0]) for name in build.cuda_targets.split())
+        target = max(major for major in built if major <= card)
+    if card == target == 9:
+        return features <= 512
+    most = 128 if dtype == torch.float16 else 512
+    return target >= 8 and card not in (10, 11) and features <= most
 
 
 def shapes_of_products(step):

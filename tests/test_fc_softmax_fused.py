@@ -96,7 +96,7 @@ def test_scales(options, is_served, features, dtype):
     def step():
         actual.update(evaluate(te.fc_softmax_loss, problem, wanted, scale=100.0))
 
-    assert makes_logits_itself(step, features) == (is_served and has_fused_kernels())
+    assert makes_logits_itself(step, features) == (is_served and has_fused_kernels(features, dtype))
     others = ~torch.isin(torch.arange(300, device=CUDA_DEVICE), problem["target"])
     for each in actual, expected:
         each["others"] = each["weight"][others]

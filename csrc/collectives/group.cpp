@@ -82,7 +82,7 @@ Group::Pending Group::start_sum(const at::Tensor& input, bool scatters) const {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   c10::SymDimVector shape(input.sym_sizes());
   shape[0] /= size_;
-  const at::Tensor output = scatters ? allocate(shape, input.options()) : input;
+  at::Tensor output = scatters ? allocate(shape, input.options()) : input;
   return [work = transport_->start_sum(input, output), output] {
     work->wait();
     return output;

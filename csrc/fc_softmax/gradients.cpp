@@ -1,6 +1,7 @@
 #include "fc_softmax/gradients.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 
@@ -61,7 +62,8 @@ OverflowSearch::OverflowSearch(const Options& options, at::TensorList factors)
       magnitude_(at::ones({}, factors[0].options().dtype(options.accumulator_dtype()))) {
   for (const at::Tensor& factor : factors) {
     if (!factor.defined() || factor.numel() == 0) continue;
-    magnitude_.addcmul_(magnitude_, factor.abs().amax());
+    magnitude_.addcmul_(magnitude_,
+                        at::linalg_vector_norm(factor, std::numeric_limits<double>::infinity()));
   }
 }
 

@@ -30,10 +30,7 @@ c10::SymInt kept_bytes_of(const c10::SymInt& rows, const c10::SymInt& classes,
     const int64_t features = weight.sym_size(1).guard_int(__FILE__, __LINE__);
     return of_weight + row_scales + rows * round_up(features, kFeatureStep) * 4;
   }
-  // The fused kernel stores all its exponentials in one launch.
-  if (form == KeptForm::Exponentials && !(is_fused && sizes.copies_weight && sizes.copy == 0)) {
-    return of_weight + row_scales + sizes.exponentials;
-  }
+  if (form == KeptForm::Exponentials) return of_weight + row_scales + sizes.exponentials;
   return of_weight;
 }
 
@@ -46,7 +43,7 @@ Kept::Kept(Slabs& slabs, bool is_fused)
   }
   if (form == KeptForm::Sums) {
     sums = slabs.take(slabs.inputs.gemm_input.sizes(), at::kFloat);
-  } else if (!is_fused || slabs.has_all_vectors()) {
+  } else {
     logits = slabs.take_scores();
     classes = {0, logits.size(1)};
     rest = {classes.count, rest.count - classes.count};

@@ -14,8 +14,8 @@
 namespace torch_ext::fc_softmax {
 namespace {
 
-void forward_on_cublas(Slabs& slabs, const Kept& kept, const at::Tensor& stats) {
-  const ScalarType dtype = slabs.inputs.options.gemm_dtype;
+// These two merge the logits of the kept classes, and of the rest, into `stats`.
+void keep_on_cublas(Slabs& slabs, const Kept& kept, const at::Tensor& stats) {
   for (const Slab slab : slabs.cut(kept.classes, 0)) {
     slabs.compute_scores(slab, slabs.vectors(slab), kept.logits_of(slab));
   }
@@ -24,10 +24,14 @@ void forward_on_cublas(Slabs& slabs, const Kept& kept, const at::Tensor& stats) 
                 SlabExponentials{slabs.logits(kept.classes, kept.logits),
                                  static_cast<RowStats<float>*>(stats.data_ptr()),
                                  static_cast<RowScale*>(kept.row_scales.data_ptr())});
-  } else if (kept.classes.count > 0) {
+  } else {
     launch_cuda(stats.device(),
                 SlabStats{slabs.logits(kept.classes, kept.logits), stats.data_ptr()});
   }
+}
+
+void measure_on_cublas(Slabs& slabs, const Kept& kept, const at::Tensor& stats) {
+  const ScalarType dtype = slabs.inputs.options.gemm_dtype;
   for (const Slab slab : slabs.cut(kept.rest, slabs.inputs.gemm_input.element_size())) {
     const at::Tensor scores = slabs.scratch_scores(slab, dtype);
     slabs.compute_scores(slab, slabs.vectors(slab), scores);
@@ -227,7 +231,11 @@ class CudaSweep final : public Sweep {
     measure_listed(inputs);
     Slabs slabs(inputs);
     const bool is_fused = fused::supports(inputs.weight, inputs.options);
-    (is_fused ? fused::forward : forward_on_cublas)(slabs, Kept(slabs, is_fused), stats);
+    const Kept kept(slabs, is_fused);
+    if (kept.classes.count > 0) {
+      (is_fused && slabs.has_all_vectors() ? fused::keep : keep_on_cublas)(slabs, kept, stats);
+    }
+    (is_fused ? fused::measure : measure_on_cublas)(slabs, kept, stats);
   }
 
   BestLogits best(const SweepInputs& inputs, const at::Tensor& stats,

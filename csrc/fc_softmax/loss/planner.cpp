@@ -27,11 +27,11 @@ std::optional<BlockSizes> common_block_sizes(const Group& group, const at::Tenso
 
 int64_t classes_per_range(const Group& group, int64_t rows, const at::Tensor& weight,
                           const Options& options) {
-  const BlockSizes sizes =
-      common_block_sizes(group, weight, options, options.default_workspace).value();
+  const auto sizes = common_block_sizes(group, weight, options, options.default_workspace);
+  if (!sizes) return options.total_classes;  // a stored program, planned for another card
   const int64_t bytes =
-      std::min(sizes.free_bytes / 2, static_cast<int64_t>(options.workspace_bytes));
-  const int64_t steps = bytes / (std::max(rows, kBlockRowStep) * sizes.logit_bytes * kRangeStep);
+      std::min(sizes->free_bytes / 2, static_cast<int64_t>(options.workspace_bytes));
+  const int64_t steps = bytes / (std::max(rows, kBlockRowStep) * sizes->logit_bytes * kRangeStep);
   return std::max<int64_t>(steps, 1) * kRangeStep;
 }
 

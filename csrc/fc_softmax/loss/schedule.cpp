@@ -197,9 +197,9 @@ std::vector<at::Tensor> loss_forward_meta(const at::Tensor& input, const at::Ten
 // meet the incoming gradient, which is infinite if the caller has divided by a count of zero.
 std::vector<at::Tensor> scale_finished(const Group& group, const Options& options,
                                        const at::Tensor& grad, const at::Tensor& input,
-                                       const at::Tensor& all_rows, const at::Tensor& is_ignored,
-                                       const Layer& layer, const at::Tensor& sample,
-                                       at::TensorList finished) {
+                                       const at::Tensor& all_rows, const at::Tensor& unit_grads,
+                                       const at::Tensor& is_ignored, const Layer& layer,
+                                       const at::Tensor& sample, at::TensorList finished) {
   std::vector<at::Tensor> results(kGradPlaces + 1);
   at::Tensor& factor = results.back();
   const at::Tensor& weight_grad = finished[kWeightGrad];
@@ -212,7 +212,7 @@ std::vector<at::Tensor> scale_finished(const Group& group, const Options& option
           to_parameter(finished[kBiasGrad].mul(factor), *layer.bias, sample, options);
     }
     if (group.size() > 1) {
-      const OverflowSearch search(options, {factor, all_rows});
+      const OverflowSearch search(options, {factor, all_rows, unit_grads.slice(1, 1)});
       share_overflow(group,
                      search.in(weight_grad, layer.weight.scalar_type(), factor)
                          .add_(search.in(results[kBiasGrad])),
@@ -327,8 +327,8 @@ std::vector<at::Tensor> loss_backward(const at::Tensor& grad, const at::Tensor& 
     const bool covers_ranks = gathers && options.reduction != LossReduction::None;
     const at::Tensor targets = covers_ranks ? output(kGatheredTargets) : target;
     return scale_finished(group, options, grad, input, gathers ? output(kGatheredInput) : input,
-                          targets.eq(options.ignore_index), layer, sample.classes,
-                          saved.slice(kFinished - kGatheredInput));
+                          output(kUnitGrads), targets.eq(options.ignore_index), layer,
+                          sample.classes, saved.slice(kFinished - kGatheredInput));
   }
   const Batch batch{gathers ? output(kGatheredInput) : input,
                     gathers ? output(kGatheredTargets) : target.contiguous(),

@@ -77,24 +77,6 @@ void stream_classes(const Slabs& slabs, Slab slab, const at::Tensor& vectors, co
                           data_as<RowScale>(out.row_scales)});
 }
 
-void store_exponentials(Slabs& slabs, const Kept& kept, const at::Tensor& stats) {
-  const SweepInputs& inputs = slabs.inputs;
-  const at::Tensor references = kept.row_scales.select(1, 0);
-  references.fill_(inputs.options.formula.cosine_scale * kGuessedCosine);
-  if (inputs.margins.defined()) references.mul_(inputs.margins.select(1, kScale));
-  kept.row_scales.select(1, 1).fill_(1);
-  const at::Tensor vectors = slabs.vectors(kept.classes);
-  Outputs out{.stats = stats, .scores = kept.logits, .row_scales = kept.row_scales};
-  stream_classes(slabs, kept.classes, vectors, out);
-
-  out.stats.reset();
-  out.block_flags = at::zeros({ceil_div(inputs.rows(), kTile)}, stats.options().dtype(at::kInt));
-  launch_cuda(stats.device(),
-              CheckReferences{inputs.rows(), data_as<RowStats<float>>(stats),
-                              data_as<RowScale>(out.row_scales), data_as<int>(out.block_flags)});
-  stream_classes(slabs, kept.classes, vectors, out);
-}
-
 }  // namespace
 
 bool suits(const at::Tensor& weight, const Options& options) {
@@ -113,9 +95,26 @@ bool supports(const at::Tensor& weight, const Options& options) {
   return mainloop == Mainloop::Sm90 || (mainloop == Mainloop::Sm80 && !recomputes);
 }
 
-void forward(Slabs& slabs, const Kept& kept, const at::Tensor& stats) {
+void keep(Slabs& slabs, const Kept& kept, const at::Tensor& stats) {
+  const SweepInputs& inputs = slabs.inputs;
+  const at::Tensor references = kept.row_scales.select(1, 0);
+  references.fill_(inputs.options.formula.cosine_scale * kGuessedCosine);
+  if (inputs.margins.defined()) references.mul_(inputs.margins.select(1, kScale));
+  kept.row_scales.select(1, 1).fill_(1);
+  const at::Tensor vectors = slabs.vectors(kept.classes);
+  Outputs out{.stats = stats, .scores = kept.logits, .row_scales = kept.row_scales};
+  stream_classes(slabs, kept.classes, vectors, out);
+
+  out.stats.reset();
+  out.block_flags = at::zeros({ceil_div(inputs.rows(), kTile)}, stats.options().dtype(at::kInt));
+  launch_cuda(stats.device(),
+              CheckReferences{inputs.rows(), data_as<RowStats<float>>(stats),
+                              data_as<RowScale>(out.row_scales), data_as<int>(out.block_flags)});
+  stream_classes(slabs, kept.classes, vectors, out);
+}
+
+void measure(Slabs& slabs, const Kept& kept, const at::Tensor& stats) {
   TORCH_INTERNAL_ASSERT(!slabs.inputs.listed.defined());
-  if (kept.has_exponentials()) store_exponentials(slabs, kept, stats);
   if (kept.sums.defined()) kept.sums.zero_();
   for (const Slab slab : slabs.cut(kept.rest, Slabs::kFusedUse)) {
     stream_classes(slabs, slab, slabs.vectors(slab),

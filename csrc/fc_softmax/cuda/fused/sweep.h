@@ -10,7 +10,10 @@ namespace torch_ext::fc_softmax::fused {
 bool suits(const at::Tensor& weight, const Options& options);
 bool supports(const at::Tensor& weight, const Options& options);
 
-void forward(Slabs& slabs, const Kept& kept, const at::Tensor& stats);
+// These two merge the logits of the kept classes, and of the rest, into `stats`. The first may go
+// over its classes twice, and so needs all their vectors at hand.
+void keep(Slabs& slabs, const Kept& kept, const at::Tensor& stats);
+void measure(Slabs& slabs, const Kept& kept, const at::Tensor& stats);
 
 // Recomputes the slab's scores, and returns their gradients.
 at::Tensor grad_scores(const Slabs& slabs, Slab slab, const at::Tensor& vectors,

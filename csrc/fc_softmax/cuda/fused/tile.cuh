@@ -98,9 +98,11 @@ TE_PTX void for_each_item(const Stream& stream, const Body& body) {
 
 // A thread's registers. sm80::Worker and sm90::Worker each add:
 //
-//   run(params, work)   A kernel's whole body. Calls work(worker, item) with the item's vectors
-//   held. aux()               The address of the current tile's auxiliary data. mainloop(item,
-//   epilogue)
+//   run(params, work)
+//       A kernel's whole body. Calls work(worker, item) with the item's vectors held.
+//   aux()
+//       The address of the current tile's auxiliary data.
+//   mainloop(item, epilogue)
 //       For each of the item's tiles: the GEMM into `tile`, then epilogue(tile index).
 //   store_tile(params, item, tile index)
 //       For that epilogue: rounds `tile`, and sends it to Stream::out.

@@ -159,6 +159,8 @@ class Worker : public Tile<T, kPanels> {
       work(worker, item);
     });
     cp_async_wait<0>();
+#else
+    __trap();
 #endif
   }
 

@@ -116,6 +116,8 @@ class Worker : public Tile<T, kPanels> {
       if (group == 0) worker.take_turn();  // matches the other warpgroup's last pass_turn()
       tma_store_wait_read();
     }
+#else
+    __trap();  // a driver that is forced to compile the PTX for 9.0 gets here
 #endif
   }
 
