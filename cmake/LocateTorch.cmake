@@ -21,4 +21,7 @@ if(NOT TARGET TorchExt::LibTorch)
   target_link_libraries(TorchExt::LibTorch INTERFACE
     "${TORCH_LIBRARY_DIR}/libtorch_cpu.so" "${TORCH_LIBRARY_DIR}/libc10.so")
   target_compile_features(TorchExt::LibTorch INTERFACE cxx_std_20)
+  # PyTorch is built by GCC, and newer Clangs give templates such as const_data_ptr<T> other names.
+  target_compile_options(TorchExt::LibTorch INTERFACE
+    "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-fclang-abi-compat=17>")
 endif()
