@@ -90,9 +90,13 @@ if(nvcc)
   target_sources(torch_ext PRIVATE ${cuda_sources} ${cuda_runtime_source})
   find_package(CUDAToolkit REQUIRED)
   target_link_libraries(torch_ext PRIVATE CUDA::cudart_static)
+  # nvcc's host compiler may be an older one, whose libraries must stay out of the link.
+  set(CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES "")
+  set(CMAKE_CUDA_IMPLICIT_LINK_LIBRARIES "")
   # The target is older than the language, so it has not taken up these variables. nvcc 12.0 to 13.0
   # know nothing newer than C++20, so the .cu files and what they include keep to that.
   set_target_properties(torch_ext PROPERTIES CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 20
+    CUDA_RUNTIME_LIBRARY None
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
     CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
   target_compile_options(torch_ext PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
