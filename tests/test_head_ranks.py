@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_ext as te
-from tests.conftest import needs_gpu
-from tests.fc_softmax_helpers import ARCFACE, OPTIONS, TOLERANCE, relative_error
+from tests.conftest import EMULATED, needs_gpu
+from tests.fc_softmax_helpers import ARCFACE, CUDA_DEVICE, OPTIONS, TOLERANCE, relative_error
 from tests.ranks import run_ranks
 from tests.reference import fc_softmax as reference
 
@@ -240,7 +241,7 @@ def test_an_overflow_shows_on_all_ranks(backend, where):
 
 
 def overlap_the_exchange(rank, size):
-    torch.set_default_device("cuda")
+    torch.set_default_device(CUDA_DEVICE)
     # The dtype, features, rows and options lead to kept scores, kept exponentials, and blocks.
     for dtype, features, rows, keywords in [
         (torch.float32, 40, 50, {}),
@@ -257,16 +258,16 @@ def overlap_the_exchange(rank, size):
             loss = head(inputs[rank % parts], targets[rank % parts])
             grad, _ = torch.autograd.grad(loss, [inputs, head.weight])
         names = [event.name for event in profile.function_events]
-        exchange = "c10d::allreduce_" if head.replicated_input else "c10d::_reduce_scatter_base_"
-        assert "aten::addmm" in names[names.index(exchange) :]
+        exchange = next(at for at, name in enumerate(names) if re.match("c10d::.*reduce", name))
+        assert "aten::addmm" in names[exchange:]
         loss = reference.fc_softmax_loss(inputs.double(), linear.weight.double(), targets)
         expected = parts * torch.autograd.grad(loss, inputs)[0][rank % parts].double()
         assert relative_error(grad[rank % parts], expected) < TOLERANCE[dtype]
 
 
-@needs_gpu
+@(pytest.mark.kernels if EMULATED else needs_gpu)
 def test_the_inputs_gradient_is_sent_before_the_weights_last_product():
-    run_ranks(2, overlap_the_exchange, backend="nccl")
+    run_ranks(2, overlap_the_exchange, backend="shm" if EMULATED else "nccl")
 
 
 def capture_a_graph(rank, size):

@@ -174,7 +174,8 @@ void Transport::all_reduce(const at::Tensor& input, at::Tensor& output, Reductio
 }
 
 bool Transport::has_own_stream(const at::Tensor& input) const {
-  return input.is_cuda() && input.numel() > 0 && kind(input.device()) == Kind::Other;
+  return runs_cuda_kernels(input.device()) && input.numel() > 0 &&
+         kind(input.device()) != Kind::Gloo;
 }
 
 c10::intrusive_ptr<c10d::Work> Transport::start_sum(at::Tensor input, at::Tensor output) const {

@@ -204,16 +204,12 @@ class CudaSweep final : public Sweep {
     if (form == KeptForm::Nothing || form == KeptForm::Sums) return {};
     const auto bytes = static_cast<int64_t>(c10::elementSize(options.gemm_dtype));
     const bool needs_scratch = form == KeptForm::Scores || !options.default_workspace;
-    const auto tune = [](const char* n, int64_t v) {
-      const char* t = getenv(n);
-      return t ? atol(t) : v;
-    };  // TEMP
-    return BlockSizes{
-        .logit_bytes =
-            needs_scratch ? ceil_div(bytes * kScratchDivisor, kScratchDivisor - 1) : bytes,
-        .free_bytes = tune("TE_FREE", kFreeLogitBytes >> 20) << 20,
-        .rows = tune("TE_ROWS", kBlockRows),
-        .least_rows = tune("TE_LEAST", bytes == 2 ? kLeastBlockRows16Bit : kLeastBlockRows)};
+    return BlockSizes{.logit_bytes = needs_scratch
+                                         ? ceil_div(bytes * kScratchDivisor, kScratchDivisor - 1)
+                                         : bytes,
+                      .free_bytes = kFreeLogitBytes,
+                      .rows = kBlockRows,
+                      .least_rows = bytes == 2 ? kLeastBlockRows16Bit : kLeastBlockRows};
   }
 
   int64_t affordable(int64_t bytes, const at::Tensor& weight) const override {
