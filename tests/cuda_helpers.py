@@ -6,21 +6,14 @@ import torch
 
 from benchmarks import memory
 from tests.conftest import EMULATED
-from tests.emulation.cards import compute_capability
+from tests.emulation.cards import CARDS, compute_capability
 from torch_ext._library import build
 
 
-def has_fused_kernels(features=128, dtype=torch.bfloat16):
+def has_fused_kernels():
     if EMULATED:
-        card = target = compute_capability() // 10
-    else:
-        card = torch.cuda.get_device_capability()[0]
-        built = (int(name.split(".")[0]) for name in build.cuda_targets.split())
-        target = max(major for major in built if major <= card)
-    if card == target == 9:
-        return features <= 512
-    most = 128 if dtype == torch.float16 else 512
-    return target >= 8 and card not in (10, 11) and features <= most
+        return compute_capability() == CARDS["H100"]
+    return torch.cuda.get_device_capability() == (9, 0) and "9.0" in build.cuda_targets
 
 
 def shapes_of_products(step):

@@ -24,13 +24,9 @@ BUILD = STAGE.parent
 KERNELS = "fc_softmax/cuda"
 
 # Up to 128 features the kernels also sum the vectors, and beyond they store the exponentials.
-SUMS, STORES, STORES_ON_AMPERE = (
-    f"test_fc_softmax_fused.py::test_every_width[{card}-{features}-weighted-torch.{dtype}-True]"
-    for card, features, dtype in [
-        ("H100", 128, "float16"),
-        ("H100", 512, "float16"),
-        ("A100", 200, "bfloat16"),
-    ]
+SUMS, STORES = (
+    f"test_fc_softmax_fused.py::test_every_width[{features}-weighted-torch.float16-True]"
+    for features in (128, 512)
 )
 SOFTMAX_TERM = (
     "test_fc_softmax.py::test_softmax_term_apart_from_the_targets[cpu-H100-72-bias-torch.float16-0]"
@@ -65,16 +61,6 @@ FAULTS = {
     ),
     "STAGE_RELEASED_WHILE_WGMMA_READS_IT": Fault(
         "sm90/pipeline.cuh", "wgmma_wait<1>()", "void()", STORES, WRONG_VALUES
-    ),
-    "STAGE_READ_BEFORE_ITS_COPIES_END": Fault(
-        "sm80/pipeline.cuh",
-        "cp_async_wait<kAhead - 1>()",
-        "cp_async_wait<kAhead>()",
-        STORES_ON_AMPERE,
-        WRONG_VALUES,
-    ),
-    "STAGE_WITHOUT_A_BARRIER": Fault(
-        "sm80/pipeline.cuh", "__syncthreads()", "void()", STORES_ON_AMPERE, WRONG_VALUES
     ),
     "ONE_CLASS_PAST_THE_EDGE": Fault(
         "fused/stream_classes.cuh",

@@ -1,4 +1,4 @@
-"""The shapes and values at which the fused kernels change course. Older GPUs run them too."""
+"""The shapes and values at which the fused kernels change course. Other GPUs run them too."""
 
 import pytest
 import torch
@@ -25,11 +25,10 @@ from tests.test_sampling import Chances, loss_over
 pytestmark = needs_cuda_kernels
 
 
-if EMULATED:
-
-    @pytest.fixture(autouse=True, params=["A100", "H100"])
-    def card(request, monkeypatch):
-        choose_card(monkeypatch, request.param)
+@pytest.fixture(autouse=True)
+def hopper(monkeypatch):
+    if EMULATED:
+        choose_card(monkeypatch, "H100")
 
 
 @pytest.mark.parametrize("keeps_all", [False, True])
@@ -96,7 +95,7 @@ def test_scales(options, is_served, features, dtype):
     def step():
         actual.update(evaluate(te.fc_softmax_loss, problem, wanted, scale=100.0))
 
-    assert makes_logits_itself(step, features) == (is_served and has_fused_kernels(features, dtype))
+    assert makes_logits_itself(step, features) == (is_served and has_fused_kernels())
     others = ~torch.isin(torch.arange(300, device=CUDA_DEVICE), problem["target"])
     for each in actual, expected:
         each["others"] = each["weight"][others]

@@ -13,11 +13,8 @@ namespace torch_ext::fc_softmax::fused {
 constexpr int64_t kTile = kSlabStep;
 constexpr int64_t kAuxBytes = 20;  // per streamed vector; see write_aux()
 
-// The tensor cores' instructions, by the first card that has them: mma.sync or wgmma.
-enum class Mainloop : uint8_t { None, Sm80, Sm90 };
-
-struct FindMainloop {
-  Mainloop* result;
+struct IsAvailable {
+  bool* result;
 };
 
 struct Operands {
@@ -71,7 +68,7 @@ struct StreamRows : Operands {
 }  // namespace torch_ext::fc_softmax::fused
 
 namespace torch_ext {
-TE_DECLARE_CUDA_KERNEL(fc_softmax::fused::FindMainloop);
+TE_DECLARE_CUDA_KERNEL(fc_softmax::fused::IsAvailable);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::fused::StreamClasses);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::fused::MergeSplits);
 TE_DECLARE_CUDA_KERNEL(fc_softmax::fused::CheckReferences);

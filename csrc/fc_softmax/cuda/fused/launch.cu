@@ -1,9 +1,8 @@
-// Launches the fused kernels, with the main loop that suits the card.
+// Launches the fused kernels.
 #include "core/cuda_helpers.h"
 #include "fc_softmax/cuda/fused/kernels.h"
 #include "fc_softmax/cuda/fused/stream_classes.cuh"
 #include "fc_softmax/cuda/fused/stream_rows.cuh"
-#include "fc_softmax/cuda/sm80/pipeline.cuh"
 #include "fc_softmax/cuda/sm90/pipeline.cuh"
 
 namespace torch_ext {
@@ -47,15 +46,6 @@ __global__ void check_references(CheckReferences args) {
   args.block_flags[row / kTile] = 1;
 }
 
-// Goes by the code that the driver has chosen, which may be an older card's. The build turns every
-// 9.0 target into 9.0a.
-Mainloop find_mainloop(const CudaContext& context) {
-  const int compiled_for = virtual_architecture(merge_splits);
-  if (compiled_for == 90 && context.compute_capability == 90) return Mainloop::Sm90;
-  return compiled_for >= 80 && mma_sync_pays(context.compute_capability) ? Mainloop::Sm80
-                                                                         : Mainloop::None;
-}
-
 Stream make_stream(const Operands& operands, bool streams_classes) {
   const SlabLogits& logits = operands.logits;
   const std::pair classes{operands.vectors.data, logits.slab.count};
@@ -80,15 +70,12 @@ Stream make_stream(const Operands& operands, bool streams_classes) {
 template <bool kStoresTiles, int... kChoices, class Args, class KernelOf>
 void start_workers(const Stream& stream, const Args& args, const CudaContext& context,
                    const KernelOf& kernel_of) {
-  const auto start = [&]<class Worker>(std::type_identity<Worker> type) {
-    start_with_shared_memory(
-        kernel_of(type), std::min(stream.item_count(), context.multiprocessors), Worker::kThreads,
-        Worker::kSharedBytes, context, typename Worker::Params(stream), args);
-  };
-  const bool is_hopper = find_mainloop(context) == Mainloop::Sm90;
   const auto with_type = [&]<class T, int kPanels>(T, std::integral_constant<int, kPanels>) {
-    if (is_hopper) return start(std::type_identity<sm90::Worker<T, kPanels, kStoresTiles>>{});
-    start(std::type_identity<sm80::Worker<T, kPanels, kStoresTiles>>{});
+    using Worker = sm90::Worker<T, kPanels, kStoresTiles>;
+    start_with_shared_memory(kernel_of(std::type_identity<Worker>{}),
+                             std::min(stream.item_count(), context.multiprocessors),
+                             Worker::kThreads, Worker::kSharedBytes, context,
+                             typename Worker::Params(stream), args);
   };
   const auto with_panels = [&](auto panels) {
     if (stream.features > panels * kPanelFeatures) return false;
@@ -131,8 +118,10 @@ void start(const StreamRows& args, const CudaContext& context) {
 namespace fused = fc_softmax::fused;
 
 template <>
-void cuda_kernel(const fused::FindMainloop& args, const CudaContext& context) {
-  *args.result = fused::find_mainloop(context);
+void cuda_kernel(const fused::IsAvailable& args, const CudaContext& context) {
+  // The driver may have chosen an older card's code. The build turns every 9.0 target into 9.0a.
+  *args.result =
+      context.compute_capability == 90 && virtual_architecture(fused::merge_splits) == 90;
 }
 
 template <>

@@ -87,12 +87,9 @@ bool suits(const at::Tensor& weight, const Options& options) {
 }
 
 bool supports(const at::Tensor& weight, const Options& options) {
-  if (!suits(weight, options)) return false;
-  Mainloop mainloop = Mainloop::None;
-  launch_cuda(weight.device(), FindMainloop{&mainloop});
-  // Where nothing can be kept, a fourth product on mma.sync costs more than the passes it saves.
-  const bool recomputes = kept_form(weight, options, /*is_fused=*/true) == KeptForm::Nothing;
-  return mainloop == Mainloop::Sm90 || (mainloop == Mainloop::Sm80 && !recomputes);
+  bool available = false;
+  if (suits(weight, options)) launch_cuda(weight.device(), IsAvailable{&available});
+  return available;
 }
 
 void keep(Slabs& slabs, const Kept& kept, const at::Tensor& stats) {

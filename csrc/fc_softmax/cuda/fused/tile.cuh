@@ -1,7 +1,7 @@
-// What the main loops of sm80/ and sm90/ have in common: the work items, the layout of a tile in
-// registers, and what an epilogue may do with it.
+// What a main loop and its epilogues have in common: the work items, and the layout of a tile in
+// registers.
 //
-// A warp has 16 rows of a tile, one per held vector. With mma.sync as with wgmma, a thread has
+// A warp has 16 rows of a tile, one per held vector. In wgmma's accumulator, a thread has
 //   entry 4 j + 2 h + i  at  row lane / 4 + 8 h,  column 8 j + 2 (lane % 4) + i.
 // So a thread has two rows, h = 0 and 1, which the code calls halves, and shares them with a quad
 // of four lanes. Pairs of entries, in order, make up an A operand.
@@ -96,7 +96,7 @@ TE_PTX void for_each_item(const Stream& stream, const Body& body) {
   }
 }
 
-// A thread's registers. sm80::Worker and sm90::Worker each add:
+// A thread's registers. A main loop, such as sm90::Worker, adds:
 //
 //   run(params, work)
 //       A kernel's whole body. Calls work(worker, item) with the item's vectors held.

@@ -12,12 +12,6 @@ constexpr int64_t kMaxSumFeatures = 128;
 // The kernels mask a logit by a finite addend, -65504 in float16, which a tiny scale would undo.
 constexpr double kLeastScale = 1. / 16;
 
-// On compute capabilities 10 and 11, cuBLAS has instructions that are rated at several times
-// mma.sync's speed. No such card has timed the two.
-constexpr bool mma_sync_pays(int compute_capability) {
-  return compute_capability < 100 || compute_capability >= 120;
-}
-
 // To choose the splits: starting a work item costs as much as this many tiles, and more waves of
 // thread blocks than this even out nothing more.
 constexpr int64_t kStartUpTiles = 3;

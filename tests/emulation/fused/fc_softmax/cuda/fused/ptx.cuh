@@ -8,7 +8,6 @@
 
 #include "block.h"
 #include "core/dtype.h"
-#include "mma.h"
 #include "tma.h"
 #include "wgmma.h"
 
@@ -21,8 +20,7 @@ void start_with_shared_memory(Kernel kernel, dim3 grid, dim3 block, int bytes,
                               const CudaContext& /*context*/, const Args&... args) {
   emulation::run_grid_with_shared_memory(grid, block, bytes, [&] {
     kernel(args...);
-    emulation::require(!emulation::tma::has_stores() && !emulation::wgmma::has_products() &&
-                           !emulation::mma::has_copies(),
+    emulation::require(!emulation::tma::has_stores() && !emulation::wgmma::has_products(),
                        "a thread ends while its copies or products are in flight");
   });
 }
