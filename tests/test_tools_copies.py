@@ -1,10 +1,12 @@
 """One rank alone cannot save a bare copy of its shard, but can save anything else."""
 
 import functools
+import gc
 import io
 import itertools
 import pickle
 import threading
+import weakref
 from datetime import timedelta
 
 import numpy
@@ -47,6 +49,10 @@ def pickle_to(value, path):
     path.write_bytes(pickle.dumps(value))
 
 
+def quantised(tensor):
+    return (tensor * 127 / tensor.abs().amax(-1, keepdim=True)).round().to(torch.int8)
+
+
 def ways_to_save(job):
     head, example = job.model.head, (torch.ones(6, FEATURES), torch.zeros(6, dtype=torch.int64))
     yield lambda path: torch.save(job.bare(), path)
@@ -55,6 +61,11 @@ def ways_to_save(job):
     yield lambda path: pickle_to(job.bare(torch.Tensor.double), path)
     yield lambda path: save_file(job.bare(torch.clone), path)
     yield lambda path: numpy.save(path, nn.functional.normalize(head.weight).detach().numpy())
+    yield lambda path: torch.save(job.bare(lambda each: each.t().contiguous()), path)
+    yield lambda path: torch.save(job.bare(quantised), path)
+    yield lambda path: save_file(job.bare(torch.flatten), path)
+    yield lambda path: numpy.savez(file=path, kernel=head.weight.detach().numpy().T)
+    yield lambda path: numpy.savetxt(fname=path, X=head.weight.detach().numpy())
     yield lambda path: dcp.save(job.model.state_dict(), checkpoint_id=path, no_dist=True)
     yield functools.partial(torch.export.save, torch.export.export(head, example))
     if hasattr(torch.jit, "script"):
@@ -130,6 +141,32 @@ def save_in_the_background(rank, size):
     assert files
 
 
+def save_when_the_job_is_over(rank, size, folder):
+    job = Job(301)
+    for _ in range(3):
+        job.step()
+    whole, _ = te.full_state_dict(job.model)
+    bare, storage = job.bare(torch.clone), weakref.ref(job.model.head.weight.untyped_storage())
+    del job
+    gc.collect()
+    assert storage() is None
+
+    meeting.PATIENCE = BRIEF
+    if rank == 0:
+        with refused("not all other ranks saved"):
+            torch.save(bare, io.BytesIO())
+    dist.barrier()
+    meeting.PATIENCE = PATIENT
+    torch.save(bare, folder / f"late-{rank}.pt")
+    dist.barrier()
+
+    dist.destroy_process_group()
+    torch.save([whole, torch.randn_like(bare["head.weight"])], io.BytesIO())
+    with refused("before destroy_process_group"):
+        torch.save(bare, folder / f"late-{rank}.pt")
+    assert_close(torch.load(folder / f"late-{rank}.pt"), bare)
+
+
 def check_all(rank, size, folder):
     save_in_every_way(rank, size, folder)
     save_other_things(rank, size)
@@ -138,3 +175,7 @@ def check_all(rank, size, folder):
 
 def test_bare_copies_are_saved_by_all_ranks_or_refused(tmp_path):
     run_ranks(2, check_all, tmp_path)
+
+
+def test_bare_copies_are_known_after_their_head_and_group_are_gone(tmp_path):
+    run_ranks(2, save_when_the_job_is_over, tmp_path)

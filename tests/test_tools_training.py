@@ -39,6 +39,17 @@ from tests.jobs import (
 from tests.ranks import run_ranks
 
 
+def divide_by_the_norm_and_log_it(model):
+    grads = [parameter.grad for parameter in model.parameters()]
+    norm = sum(torch.linalg.vector_norm(grad) ** 2 for grad in grads) ** 0.5
+    for grad in grads:
+        grad /= norm
+    assert repr(norm).startswith("tensor(")
+    assert type(copy.deepcopy(norm)) is torch.Tensor
+    dist.all_reduce(norm)
+    return torch.compile(lambda total: total / 3, backend="aot_eager")(norm)
+
+
 def clip_with_stock_functions(rank, size):
     kinds = [adamw, sgd, *(functools.partial(adamw, **{key: True}) for key in ["foreach", "fused"])]
     norms = itertools.cycle([2, math.inf, 1])
@@ -57,6 +68,7 @@ def clip_with_stock_functions(rank, size):
     for before_step in [
         lambda each: nn.utils.clip_grad_value_(each.parameters(), 0.01),
         functools.partial(clip_adaptively, dims=[2]),
+        divide_by_the_norm_and_log_it,
         lambda each: nn.utils.clip_grad_norm_(list(each.parameters())[-2:], 0.01),
         lambda each: nn.utils.get_total_norm(
             [p.grad.detach().flatten() for p in each.parameters()]
@@ -351,6 +363,24 @@ def clip_adaptively(model, dims=(1, 2)):
     adaptive_clip_grad([each for each in model.parameters() if each.dim() in dims])
 
 
+def sum_the_total_norm_over_ranks(model):
+    norm = nn.utils.get_total_norm([each.grad for each in model.module.head.parameters()])
+    norm **= 2.0
+    dist.all_reduce(norm)
+
+
+def sum_squared_norms_over_ranks(model):
+    total = torch.zeros(1)
+    for parameter in model.module.head.parameters():
+        total += torch.linalg.vector_norm(parameter.grad.double()).square()
+    dist.all_reduce(total)
+
+
+def sum_products_of_norms_over_ranks(model):
+    norms = [torch.linalg.vector_norm(each.grad) for each in model.module.head.parameters()]
+    dist.all_reduce(sum(norm * norm for norm in norms))
+
+
 def average_gradients(model):
     for parameter in model.parameters():
         dist.all_reduce(parameter.grad.data)
@@ -403,6 +433,9 @@ HABITS = {
     clip_replaced_gradients: "different factors.*replaced",
     step_by_a_local_norm: "different factors",
     clip_adaptively: "different factors",
+    sum_the_total_norm_over_ranks: "already covers all ranks",
+    sum_squared_norms_over_ranks: "already covers all ranks",
+    sum_products_of_norms_over_ranks: "already covers all ranks",
     average_gradients: "leave head.weight and head.bias out",
     average_a_joined_bucket: "leave head.weight and head.bias out",
     average_copies_of_gradients: "had the same gradient",

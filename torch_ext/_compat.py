@@ -9,7 +9,7 @@ import functools
 import gc
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar
@@ -167,13 +167,19 @@ def is_operator(function: object) -> bool:
 def call_without_subclass(subclass: type[Tensor], function: Any, args: Any, kwargs: Any) -> Any:
     """Older releases run a compiled graph first under a dispatch mode that refuses subclasses."""
     leaves = flatten((args, kwargs))[0] if _RELEASE < (2, 16) else []
-    disguised = [leaf for leaf in leaves if type(leaf) is subclass]
-    try:
-        for tensor in disguised:
-            tensor.__class__ = Tensor
+    with disguised_as_plain([leaf for leaf in leaves if type(leaf) is subclass]):
         return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def disguised_as_plain(tensors: Sequence[Tensor]) -> Iterator[None]:
+    subclasses = [type(tensor) for tensor in tensors]
+    try:
+        for tensor in tensors:
+            tensor.__class__ = Tensor
+        yield
     finally:
-        for tensor in disguised:
+        for tensor, subclass in zip(tensors, subclasses, strict=True):
             tensor.__class__ = subclass
 
 

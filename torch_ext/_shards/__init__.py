@@ -4,6 +4,7 @@
     marking        puts it there, with the hooks that follow from it
     gradient       its gradient, whose norm covers all ranks
     mesh_gradient  the same for a DTensor among plain tensors
+    norms          that norm, which must not be summed over the ranks again
     sparse         the norm of a gradient that lists only some rows
     state          its entry in a state dict, which cannot be saved by one rank alone
     copies         recognises its bare copies as they are saved

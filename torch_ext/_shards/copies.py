@@ -7,10 +7,13 @@ would change the type of tensors that users compare, compile and make Parameters
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,18 +21,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
 
-from torch_ext import _compat
-from torch_ext._agreement import shard_size
+from torch_ext import _compat, _groups
+from torch_ext._agreement import Layout, shard_size
 from torch_ext._shards.mark import Mark
 from torch_ext._shards.saving import Saving, current_saving, note_saving, path_of, wait_for_savers
 
-_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
-_PROBES = 256  # rows, and columns
+_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8
+_PROBES = 128  # rows, and columns
 # A moving average or an earlier copy has both. Unrelated values would not, in 10^11 tries.
 _LEAST_CORRELATION, _LEAST_T_VALUE, _LEAST_FREEDOM = 0.25, 10, 30
 
 
-class _Weight(NamedTuple):
+class _Place(NamedTuple):
     """A weak reference to a Parameter itself would keep `swap_tensors` from working."""
 
     storage: weakref.ref[UntypedStorage]
@@ -39,17 +42,41 @@ class _Weight(NamedTuple):
     strides: tuple[int, ...]
 
 
+@dataclass
+class _Weight:
+    layout: Layout
+    place: _Place
+    trained_probes: Tensor | None = None  # as of the last backward
+
+    def probes(self) -> Tensor | None:
+        storage = self.place.storage()
+        if storage is None or not storage.nbytes():
+            return self.trained_probes
+        return _probes(storage, *self.place[1:])
+
+
 _weights: WeakKeyDictionary[Mark, _Weight] = WeakKeyDictionary()
+# Those of the trained heads that went last. Their copies may yet be saved.
+_departed: deque[_Weight] = deque(maxlen=16)
 # Rank 0's shard of a head that has grown can equal the whole of an earlier one.
 _whole_shapes: set[tuple[int, ...]] = set()
 
 
-def remember(weight: Tensor, mark: Mark) -> None:
+def remember(weight: Tensor, mark: Mark, is_training: bool = False) -> None:
     own = _compat.local_part(weight)
-    if type(own) in (Tensor, nn.Parameter) and not own.is_meta:
-        place = int(own.storage_offset()), own.shape, own.stride()
-        _weights[mark] = _Weight(weakref.ref(own.untyped_storage()), own.dtype, *place)
-        _whole_shapes.add((mark.layout.classes, mark.features))
+    if type(own) not in (Tensor, nn.Parameter) or own.is_meta:
+        return
+    storage = weakref.ref(own.untyped_storage())
+    place = _Place(storage, own.dtype, int(own.storage_offset()), own.shape, own.stride())
+    known = _weights.get(mark)
+    if known is None or known.place.shape != place.shape:
+        known = _weights[mark] = _Weight(mark.layout, place)
+    known.layout, known.place = mark.layout, place
+    _whole_shapes.add((mark.layout.classes, mark.features))
+    if is_training:
+        if known.trained_probes is None:
+            weakref.finalize(mark, _departed.append, known)
+        known.trained_probes = _sample(own.detach()).clone()
 
 
 @functools.cache
@@ -68,7 +95,7 @@ def watch_all_savers() -> None:
         safetensors: Any = importlib.import_module("safetensors.torch")
         safetensors.serialize_file = _checking_callers_tensors(safetensors.serialize_file)
     if numpy := sys.modules.get("numpy"):
-        for name in "save", "savez", "savez_compressed":
+        for name in "save", "savez", "savez_compressed", "savetxt":
             setattr(numpy, name, _checking_arrays(getattr(numpy, name), numpy.ndarray))
 
 
@@ -97,18 +124,20 @@ def _checking_callers_tensors(serialize: Any) -> Any:
 
 def _checking_arrays(save: Any, array_type: Any) -> Any:
     @functools.wraps(save)
-    def save_and_check(file: Any, *args: Any, **kwargs: Any) -> None:
-        save(file, *args, **kwargs)
+    def save_and_check(*args: Any, **kwargs: Any) -> None:
+        save(*args, **kwargs)
+        file = args[0] if args else kwargs.get("file", kwargs.get("fname"))
         arrays = [each for each in (*args, *kwargs.values()) if type(each) is array_type]
-        floats = [each for each in arrays if each.dtype in ("e", "f", "d") and each.flags.carray]
-        _check_written(map(torch.from_numpy, floats), file)
+        dense = [each for each in arrays if each.flags.forc and each.flags.behaved]
+        numbers = [each for each in dense if each.dtype in ("b", "e", "f", "d")]
+        _check_written(map(torch.from_numpy, numbers), file)
 
     return save_and_check
 
 
 def _check_written(tensors: Iterable[Tensor], file: Any) -> None:
     for tensor in map(_compat.local_part, tensors):
-        if tensor.dim() == 2 and tensor.layout == torch.strided:
+        if tensor.layout == torch.strided:
             _check(tensor.untyped_storage(), lambda: Saving(None, path_of(file)))
 
 
@@ -119,31 +148,37 @@ def _on_pickled_storage(process: int, storage: UntypedStorage) -> None:
 
 def _check(storage: UntypedStorage, describe: Callable[[], Saving]) -> None:
     """Raises if `storage` is a copy of this rank's shard, and the other ranks save none."""
-    if not dist.is_initialized() or storage.device.type == "meta":
+    if storage.device.type == "meta":
         return
-    for mark, weight in list(_weights.items()):
-        own, elements = weight.storage(), weight.shape.numel()
+    for weight in [*_weights.values(), *_departed]:
+        if not dist.is_initialized() and weight.trained_probes is None:
+            continue  # a shard that one process has opened, as to convert it
+        elements = weight.place.shape.numel()
         dtypes = [each for each in _DTYPES if each.itemsize * elements == storage.nbytes() > 0]
-        if own is None or not (dtypes or own is storage):
+        if not dtypes and weight.place.storage() is not storage:
             continue
         # Each rank vouches for anything that may be its shard, and insists only when it is sure.
         note_saving(saving := describe())
         if saving.is_alone_a_loss and dtypes and _is_copy(storage, dtypes, weight):
-            holders = -(-mark.layout.classes // shard_size(mark.layout))
-            wait_for_savers(mark.ranks()[:holders], saving)
+            wait_for_savers(functools.partial(_holders, weight.layout), saving)
+
+
+def _holders(layout: Layout) -> list[int]:
+    ranks = dist.get_process_group_ranks(_groups.process_group(layout.group))
+    return ranks[: -(-layout.classes // shard_size(layout))]
 
 
 def _is_copy(storage: UntypedStorage, dtypes: list[torch.dtype], weight: _Weight) -> bool:
-    own = weight.storage()
-    if own is storage:
+    if weight.place.storage() is storage:
         return True
-    rows, columns = weight.shape
+    rows, columns = shape = weight.place.shape
     freedom = (min(rows, _PROBES) - 1) * min(columns, _PROBES)
-    if weight.shape in _whole_shapes or freedom < _LEAST_FREEDOM or own is None or not own.nbytes():
+    if shape in _whole_shapes or freedom < _LEAST_FREEDOM or (probes := weight.probes()) is None:
         return False
-    expected = _probes(own, *weight[1:])
-    for dtype in dtypes:
-        found = _probes(storage, dtype, 0, weight.shape, (columns, 1))
+    expected = _deviations(probes)
+    as_it_is, transposed = (columns, 1), (1, rows)
+    for dtype, strides in itertools.product(dtypes, [as_it_is, transposed]):
+        found = _deviations(_probes(storage, dtype, 0, shape, strides))
         correlation = float(found.dot(expected) / found.norm() / expected.norm())
         is_significant = correlation**2 * (freedom + _LEAST_T_VALUE**2) > _LEAST_T_VALUE**2
         if correlation > _LEAST_CORRELATION and is_significant:
@@ -154,9 +189,15 @@ def _is_copy(storage: UntypedStorage, dtypes: list[torch.dtype], weight: _Weight
 def _probes(
     storage: UntypedStorage, dtype: torch.dtype, offset: int, shape: Any, strides: Any
 ) -> Tensor:
-    """Some of the elements, less their column's mean, which unrelated vectors may share."""
-    matrix = torch.empty(0, dtype=dtype, device=storage.device).set_(
-        storage, offset, shape, strides
-    )
-    values = matrix[:: max(1, len(matrix) // _PROBES)][:_PROBES, :_PROBES].cpu().double()
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
+    return _sample(empty.set_(storage, offset, shape, strides))
+
+
+def _sample(matrix: Tensor) -> Tensor:
+    return matrix[:: max(1, len(matrix) // _PROBES)][:_PROBES, :_PROBES]
+
+
+def _deviations(probes: Tensor) -> Tensor:
+    """Those from each column's mean, which unrelated vectors may share."""
+    values = probes.cpu().double()
     return (values - values.mean(0)).flatten()

@@ -15,6 +15,7 @@ from torch_ext._agreement import agree, shard_size
 from torch_ext._dtensors import is_dtensor, to_whole
 from torch_ext._shards import copies
 from torch_ext._shards.mark import Mark, mark_of
+from torch_ext._shards.norms import as_whole_norm
 from torch_ext._shards.replicas import is_beside_ddp
 from torch_ext._shards.saving import forget_saving
 from torch_ext._shards.sparse import GradientSubclass, give_norm, summed_rows
@@ -106,7 +107,7 @@ def _after_accumulation(shard: Tensor) -> None:
     mark.forget_notes()
     forget_saving()
     if shard.dim() == 2:
-        copies.remember(shard, mark)  # its .data may be new
+        copies.remember(shard, mark, is_training=True)
     # By hooks of their own, users may average the gradient themselves.
     mark.averaged |= not all(map(_is_ours, _compat.gradient_hooks(shard)))
     _claim_gradient(shard)
@@ -272,7 +273,8 @@ def foreach_norm(
     norms = []
     for tensor in tensors:
         if _covers_shard(tensor):
-            norms.append(norm_over_ranks(tensor, tensor.mark, ord, dtype))
+            norm = norm_over_ranks(tensor, tensor.mark, ord, dtype)
+            norms.append(as_whole_norm(norm, tensor.mark))
         elif is_dtensor(tensor):
             norms.append(to_whole(torch.linalg.vector_norm(tensor, ord, dtype=dtype)))
         else:

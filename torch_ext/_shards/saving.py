@@ -23,6 +23,7 @@ HOW_TO_SAVE = (
     "te.save_checkpoint on all ranks. With Lightning's Trainer use torch_ext.lightning."
     "ShardedHeadStrategy, and with Accelerate torch_ext.accelerate.prepare"
 )
+_GROUP_IS_GONE = "the process group is gone. Save before destroy_process_group"
 
 _rescue = threading.local()
 _note_expires: float | None = None
@@ -42,7 +43,7 @@ def meet_to_save(ranks: Callable[[], list[int]]) -> None:
         return
     saving = current_saving()
     if not dist.is_initialized():
-        _refuse(saving, "the process group is gone. Save before destroy_process_group")
+        _refuse(saving, _GROUP_IS_GONE)
     shared = meet("save", ranks(), _file(saving), _shared_file)
     if shared is None:
         _refuse(saving, _not_all_saved())
@@ -53,7 +54,7 @@ def meet_to_save(ranks: Callable[[], list[int]]) -> None:
 def note_saving(saving: Saving) -> None:
     """Tells `wait_for_savers` that this rank is saving what may be its shard."""
     global _note_expires
-    if not getattr(_rescue, "is_running", False):
+    if dist.is_initialized() and not getattr(_rescue, "is_running", False):
         with contextlib.suppress(dist.DistError):  # the Store's host may have left
             job_store().set(_saver_key(dist.get_rank()), _file(saving))
         # Ranks that save in the background go on training before the others have looked.
@@ -70,11 +71,13 @@ def forget_saving() -> None:
             job_store().delete_key(_saver_key(dist.get_rank()))
 
 
-def wait_for_savers(ranks: list[int], saving: Saving) -> None:
+def wait_for_savers(ranks: Callable[[], list[int]], saving: Saving) -> None:
     """As `meet_to_save`, where the other ranks may not know that they are saving shards."""
     if getattr(_rescue, "is_running", False):
         return
-    store, keys = job_store(), [_saver_key(rank) for rank in ranks if rank != dist.get_rank()]
+    if not dist.is_initialized():
+        _refuse(saving, _GROUP_IS_GONE)
+    store, keys = job_store(), [_saver_key(rank) for rank in ranks() if rank != dist.get_rank()]
     with contextlib.suppress(dist.DistError):
         if not comes_true(lambda: store.check(keys), meeting.PATIENCE):
             _refuse(saving, _not_all_saved())
