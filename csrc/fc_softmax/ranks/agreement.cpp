@@ -235,7 +235,7 @@ at::Tensor agree_on_call(std::string_view op, const at::Tensor& weight, const at
                         .replicated_input = replicated_input,
                         .static_rows = max_rows.has_value()};
   at::Tensor nothing = at::empty({0}, weight.options().dtype(at::kLong));
-  if (weight.is_meta()) return nothing;
+  if (weight.is_meta()) return max_rows ? nothing : nothing.new_empty({});
   const int64_t declared = max_rows && !replicated_input ? *max_rows : rows.expect_int();
   const Agreement agreement =
       agree(Group(group), {op, options, weight, record, declared, std::string(mistake), mode});
