@@ -1,5 +1,6 @@
 """One rank alone cannot save a bare copy of its shard, but can save anything else."""
 
+import copy
 import functools
 import gc
 import io
@@ -11,6 +12,7 @@ from datetime import timedelta
 
 import numpy
 import pytest
+import safetensors.numpy
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -64,6 +66,9 @@ def ways_to_save(job):
     yield lambda path: torch.save(job.bare(lambda each: each.t().contiguous()), path)
     yield lambda path: torch.save(job.bare(quantised), path)
     yield lambda path: save_file(job.bare(torch.flatten), path)
+    yield lambda path: torch.save(job.bare(lambda each: (quantised(each) + 128.0).byte()), path)
+    yield lambda path: safetensors.torch.save(job.bare())
+    yield lambda path: safetensors.numpy.save_file(job.bare(torch.Tensor.numpy), path)
     yield lambda path: numpy.savez(file=path, kernel=head.weight.detach().numpy().T)
     yield lambda path: numpy.savetxt(fname=path, X=head.weight.detach().numpy())
     yield lambda path: dcp.save(job.model.state_dict(), checkpoint_id=path, no_dist=True)
@@ -100,7 +105,19 @@ def save_in_every_way(rank, size, folder):
     with refused("overwriting one another"):
         torch.save(job.bare(), folder / "shared.pt")
     job.step()
+    with refused("overwriting one another"):
+        numpy.save(folder / "shared", job.bare()["head.weight"].numpy())
+
+    job.step()
+    spare_head = copy.deepcopy(job.model.head) if rank == 0 else None
+    torch.save([job.bare(), job.shadow, job.model.state_dict()], folder / f"last-{rank}.pt")
+    del spare_head
+    dist.barrier()
     meeting.PATIENCE = BRIEF
+    if rank == 0:
+        with refused("saving its share"):  # the others' earlier files do not vouch for this one
+            torch.save(job.bare(), folder / "best.pt")
+    job.step()
     even = Job(200)
     even.step()
     with any_refusal("saving its share"):  # dcp takes them for replicas, and writes one

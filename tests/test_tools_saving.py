@@ -7,6 +7,7 @@ import pickle
 import time
 from datetime import timedelta
 
+import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -198,6 +199,8 @@ def save_alone(rank, size, folder):
         model.load_state_dict(torch.load(folder / "kept.pt"))
         with refused(r"cannot be written as one tensor.*te\.full_state_dict"):
             safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
+        with refused(r"cannot be written as one tensor"):
+            huggingface_hub.save_torch_model(model, folder)
     dist.barrier()
 
     meeting.PATIENCE = patience

@@ -46,6 +46,8 @@ def divide_by_the_norm_and_log_it(model):
         grad /= norm
     assert repr(norm).startswith("tensor(")
     assert type(copy.deepcopy(norm)) is torch.Tensor
+    assert torch.stack(type("Norms", (list,), {})([norm, norm])).shape == (2,)
+    dist.all_reduce(norm.square().zero_())
     dist.all_reduce(norm)
     return torch.compile(lambda total: total / 3, backend="aot_eager")(norm)
 
@@ -239,6 +241,39 @@ def test_a_loaded_program_trains_with_stock_clipping(convert):
     run_ranks(2, convert_and_clip, convert)
 
 
+def train_master_weights(rank, size):
+    def copy_each(targets, grads):
+        for target, grad in zip(targets, grads, strict=True):
+            target.copy_(grad)
+
+    def accumulate(targets, grads):
+        for target, grad in zip(targets, grads, strict=True):
+            target.zero_().add_(grad)
+
+    def steps(model, rows_of, transfer):
+        masters = [each.detach().double().requires_grad_() for each in model.parameters()]
+        optimizer = torch.optim.SGD(masters, lr=0.5, momentum=0.9)
+        for master in masters:
+            master.grad = torch.zeros_like(master)
+        for step in range(3):
+            model.zero_grad()
+            model(*rows_of(step)).backward()
+            transfer([each.grad for each in masters], [each.grad for each in model.parameters()])
+            nn.utils.clip_grad_norm_(masters, MAX_NORM)
+            optimizer.step()
+            copy_each([each.data for each in model.parameters()], [each.data for each in masters])
+
+    for transfer in copy_each, accumulate, torch._foreach_copy_:
+        model, alone = make_models()
+        steps(in_ddp(model), own_batch, transfer)
+        steps(alone, batch, transfer)
+        assert_same(model, alone)
+
+
+def test_stock_clipping_of_master_weights():
+    run_ranks(2, train_master_weights)
+
+
 def compile_the_step(rank, size):
     def compiled_adamw(model):
         optimizer = adamw(model)
@@ -251,6 +286,12 @@ def compile_the_step(rank, size):
         model.backbone = DistributedDataParallel(model.backbone)
         model.head.compile(fullgraph=True, backend="aot_eager")
         assert_follows(model, alone, compiled_adamw, torch.compile(clipper, backend="aot_eager"))
+
+    # Inductor checks the shapes that it was promised. Without max_rows, the agreement has a result.
+    model, alone = make_models()
+    assert_follows(in_ddp(model), alone, sgd, torch.compile(clip))
+    ids, head = torch.arange(rank + 1), model.head
+    assert_close(torch.compile(lambda: head.embed(ids))(), head.embed(ids))
 
 
 def test_compiled_head_clipping_and_optimizer():
@@ -347,7 +388,7 @@ def step_towards_sharpness(model):
 
 def clip_replaced_gradients(model):
     for parameter in model.parameters():
-        parameter.grad = torch.zeros_like(parameter).add_(parameter.grad)
+        parameter.grad = torch.from_numpy(parameter.grad.numpy().copy())
     clip(model)
 
 
@@ -381,6 +422,29 @@ def sum_products_of_norms_over_ranks(model):
     dist.all_reduce(sum(norm * norm for norm in norms))
 
 
+def sum_a_stored_square_with_our_collective(model):
+    squares = torch.zeros(2)
+    squares[1] = torch.linalg.vector_norm(model.module.head.weight.grad) ** 2
+    te.distributed.all_reduce(squares)
+
+
+def clip_flat_master_weights(model):
+    grads = [parameter.grad for parameter in model.parameters()]
+    sizes = [grad.numel() for grad in grads]
+    master = torch.zeros(sum(sizes), requires_grad=True)
+    master.grad = torch.zeros(sum(sizes))
+    for part, grad in zip(master.grad.split(sizes), grads, strict=True):
+        part.copy_(grad.view(-1))
+    nn.utils.clip_grad_norm_(master, MAX_NORM)
+    torch.optim.SGD([master]).step()
+
+
+def clip_by_hand_into_a_momentum(model):
+    grad = model.module.head.weight.grad
+    momentum = torch.zeros(grad.shape).add_(grad)
+    momentum.add_(grad / grad.norm())
+
+
 def average_gradients(model):
     for parameter in model.parameters():
         dist.all_reduce(parameter.grad.data)
@@ -392,7 +456,7 @@ def average_a_joined_bucket(model):
 
 def average_copies_of_gradients(model):
     for parameter in model.parameters():
-        bucket = torch.empty(parameter.shape).copy_(parameter.grad)
+        bucket = torch.from_numpy(parameter.grad.numpy().copy())
         dist.all_reduce(bucket)
         parameter.grad.copy_(bucket / 2)
 
@@ -436,6 +500,9 @@ HABITS = {
     sum_the_total_norm_over_ranks: "already covers all ranks",
     sum_squared_norms_over_ranks: "already covers all ranks",
     sum_products_of_norms_over_ranks: "already covers all ranks",
+    sum_a_stored_square_with_our_collective: "already covers all ranks",
+    clip_flat_master_weights: "different factors",
+    clip_by_hand_into_a_momentum: "different factors",
     average_gradients: "leave head.weight and head.bias out",
     average_a_joined_bucket: "leave head.weight and head.bias out",
     average_copies_of_gradients: "had the same gradient",

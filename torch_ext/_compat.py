@@ -183,6 +183,10 @@ def disguised_as_plain(tensors: Sequence[Tensor]) -> Iterator[None]:
             tensor.__class__ = subclass
 
 
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
 def share_memory(first: Tensor, second: Tensor) -> bool:
     return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 

@@ -26,7 +26,8 @@ from torch_ext._agreement import Layout, shard_size
 from torch_ext._shards.mark import Mark
 from torch_ext._shards.saving import Saving, current_saving, note_saving, path_of, wait_for_savers
 
-_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8
+_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8, torch.uint8
+_NUMPY_SUFFIXES = {"save": ".npy", "savez": ".npz", "savez_compressed": ".npz", "savetxt": ""}
 _PROBES = 128  # rows, and columns
 # A moving average or an earlier copy has both. Unrelated values would not, in 10^11 tries.
 _LEAST_CORRELATION, _LEAST_T_VALUE, _LEAST_FREEDOM = 0.25, 10, 30
@@ -90,13 +91,14 @@ def watch_all_savers() -> None:
         for name in "save", "save_to_buffer":
             method = _checking(getattr(script_module, name), "self", script_module.parameters)
             setattr(script_module, name, method)
-    with contextlib.suppress(ImportError, AttributeError):
-        # Programs import save_file by name, so only what that calls can be replaced.
-        safetensors: Any = importlib.import_module("safetensors.torch")
-        safetensors.serialize_file = _checking_callers_tensors(safetensors.serialize_file)
+    for module, name in itertools.product(["torch", "numpy"], ["serialize", "serialize_file"]):
+        with contextlib.suppress(ImportError, AttributeError):
+            # Programs import save and save_file by name, so only what those call can be replaced.
+            safetensors = importlib.import_module(f"safetensors.{module}")
+            setattr(safetensors, name, _checking_callers_tensors(getattr(safetensors, name)))
     if numpy := sys.modules.get("numpy"):
-        for name in "save", "savez", "savez_compressed", "savetxt":
-            setattr(numpy, name, _checking_arrays(getattr(numpy, name), numpy.ndarray))
+        for name, suffix in _NUMPY_SUFFIXES.items():
+            setattr(numpy, name, _checking_arrays(getattr(numpy, name), suffix))
 
 
 def _checking(save: Any, name: str, tensors_of: Callable[[Any], Iterable[Tensor]]) -> Any:
@@ -116,29 +118,37 @@ def _checking_callers_tensors(serialize: Any) -> Any:
     @functools.wraps(serialize)
     def serialize_and_check(*args: Any, **kwargs: Any) -> Any:
         result, arguments = serialize(*args, **kwargs), sys._getframe(1).f_locals
-        _check_written(arguments.get("tensors", {}).values(), arguments.get("filename"))
+        tensors = arguments.get("tensors", arguments.get("tensor_dict", {}))
+        _check_written(tensors.values(), arguments.get("filename"))
         return result
 
     return serialize_and_check
 
 
-def _checking_arrays(save: Any, array_type: Any) -> Any:
+def _checking_arrays(save: Any, suffix: str) -> Any:
     @functools.wraps(save)
     def save_and_check(*args: Any, **kwargs: Any) -> None:
         save(*args, **kwargs)
         file = args[0] if args else kwargs.get("file", kwargs.get("fname"))
-        arrays = [each for each in (*args, *kwargs.values()) if type(each) is array_type]
-        dense = [each for each in arrays if each.flags.forc and each.flags.behaved]
-        numbers = [each for each in dense if each.dtype in ("b", "e", "f", "d")]
-        _check_written(map(torch.from_numpy, numbers), file)
+        if isinstance(file, (str, os.PathLike)):
+            file = os.fsdecode(file).removesuffix(suffix) + suffix  # as NumPy names it
+        _check_written([*args, *kwargs.values()], file)
 
     return save_and_check
 
 
-def _check_written(tensors: Iterable[Tensor], file: Any) -> None:
-    for tensor in map(_compat.local_part, tensors):
-        if tensor.layout == torch.strided:
-            _check(tensor.untyped_storage(), lambda: Saving(None, path_of(file)))
+def _check_written(values: Iterable[Any], file: Any) -> None:
+    for value in values:
+        tensor = torch.from_numpy(value) if _is_plain_array(value) else value
+        if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+            storage = _compat.local_part(tensor).untyped_storage()
+            _check(storage, lambda: Saving(None, path_of(file)))
+
+
+def _is_plain_array(value: Any) -> bool:
+    if type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None):
+        return False
+    return value.flags.forc and value.flags.behaved and value.dtype in ("b", "B", "e", "f", "d")
 
 
 def _on_pickled_storage(process: int, storage: UntypedStorage) -> None:
@@ -150,17 +160,26 @@ def _check(storage: UntypedStorage, describe: Callable[[], Saving]) -> None:
     """Raises if `storage` is a copy of this rank's shard, and the other ranks save none."""
     if storage.device.type == "meta":
         return
-    for weight in [*_weights.values(), *_departed]:
-        if not dist.is_initialized() and weight.trained_probes is None:
-            continue  # a shard that one process has opened, as to convert it
-        elements = weight.place.shape.numel()
-        dtypes = [each for each in _DTYPES if each.itemsize * elements == storage.nbytes() > 0]
-        if not dtypes and weight.place.storage() is not storage:
-            continue
-        # Each rank vouches for anything that may be its shard, and insists only when it is sure.
-        note_saving(saving := describe())
-        if saving.is_alone_a_loss and dtypes and _is_copy(storage, dtypes, weight):
-            wait_for_savers(functools.partial(_holders, weight.layout), saving)
+    # Without a group, an untrained shard is one that a single process has opened, as to convert it.
+    alike = [
+        weight
+        for weight in [*_weights.values(), *_departed]
+        if dist.is_initialized() or weight.trained_probes is not None
+        if _fitting_dtypes(storage, weight) or weight.place.storage() is storage
+    ]
+    if not alike:
+        return
+    # Each rank vouches for anything that may be its shard, and insists only when it is sure.
+    note_saving(saving := describe())
+    if saving.is_alone_a_loss:
+        originals = (weight for weight in alike if _is_copy(storage, weight))
+        if original := next(originals, None):
+            wait_for_savers(functools.partial(_holders, original.layout), saving)
+
+
+def _fitting_dtypes(storage: UntypedStorage, weight: _Weight) -> list[torch.dtype]:
+    elements = weight.place.shape.numel()
+    return [each for each in _DTYPES if each.itemsize * elements == storage.nbytes() > 0]
 
 
 def _holders(layout: Layout) -> list[int]:
@@ -168,9 +187,10 @@ def _holders(layout: Layout) -> list[int]:
     return ranks[: -(-layout.classes // shard_size(layout))]
 
 
-def _is_copy(storage: UntypedStorage, dtypes: list[torch.dtype], weight: _Weight) -> bool:
+def _is_copy(storage: UntypedStorage, weight: _Weight) -> bool:
+    dtypes = _fitting_dtypes(storage, weight)
     if weight.place.storage() is storage:
-        return True
+        return bool(dtypes)  # a larger storage may hold the whole layer
     rows, columns = shape = weight.place.shape
     freedom = (min(rows, _PROBES) - 1) * min(columns, _PROBES)
     if shape in _whole_shapes or freedom < _LEAST_FREEDOM or (probes := weight.probes()) is None:

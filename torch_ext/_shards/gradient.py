@@ -176,10 +176,13 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = func(*args, **kwargs)
     if type(result) is Tensor and result is not args[0] and "out" not in kwargs:
         _pass_on(name, source, result)
-    if name in _UPDATES and source is not args[0]:
-        note_use(source, source.mark)  # an update by hand
-        if "alpha" in kwargs and not steps_under_way:
-            source.mark.note_gradient_scale(kwargs["alpha"])
+    if name in _UPDATES and len(args) > 1 and isinstance(args[-1], ShardGradient):
+        if not steps_under_way:
+            _note_update_by_hand(args[0], args[-1], kwargs.get("alpha"))
+        elif source is not args[0]:
+            note_use(source, source.mark)
+    elif name == "copy_" and source is not args[0]:
+        _follow_into(args[0], source)
     elif name == "copy_" or (name == "__set__" and isinstance(args[1], Tensor)):
         source.history.overwritten |= source is args[0]
         if source is args[0] and isinstance(args[1], ShardGradient):
@@ -205,6 +208,23 @@ def _pass_on(name: str, source: ShardGradient, result: Tensor) -> None:
         is_alias = _compat.share_memory(result, source)
         history = source.history if is_alias else copy.copy(source.history)
         _convert(result, source.mark, history, is_joined or source.is_joined)
+
+
+def _note_update_by_hand(destination: Tensor, grad: ShardGradient, factor: Any) -> None:
+    note_use(grad, grad.mark)
+    if factor is not None:
+        grad.mark.note_gradient_scale(factor)
+    _follow_into(destination, grad)
+
+
+def _follow_into(destination: Tensor, source: ShardGradient) -> None:
+    """What takes in a shard's gradient, as that of master weights does, becomes one."""
+    if destination.numel() != source.numel() or destination.is_sparse:
+        return
+    _convert(destination, source.mark, copy.copy(source.history), source.is_joined)
+    if (base := _compat.view_base(destination)) is not None:
+        is_joined = source.is_joined or base.numel() > source.numel()
+        _convert(base, source.mark, copy.copy(source.history), is_joined)
 
 
 def _note_scaling(name: str, grad: ShardGradient, factor: Any) -> None:
@@ -240,6 +260,11 @@ def call_foreach(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, An
             tensor.history.overwritten |= name == "copy_"
             listed = isinstance(args[1], (list, tuple))
             _note_scaling(name, tensor, args[1][place] if listed else args[1])
+    if name == "copy_" or (name == "add_" and not steps_under_way):
+        sources = args[1] if len(args) > 1 and isinstance(args[1], (list, tuple)) else []
+        for destination, source in zip(tensors, sources, strict=False):
+            if isinstance(source, ShardGradient):
+                _follow_into(destination, source)
     return result
 
 
@@ -286,7 +311,8 @@ def norm_over_ranks(grad: Tensor, mark: Mark, ord: float, dtype: torch.dtype | N
     """The norm of the whole gradient, of which `grad` is this rank's shard."""
     layout, dtype = mark.layout, dtype or grad.dtype
     grad = summed_rows(grad, ord) if grad.is_sparse else grad
-    agree("the gradient's norm", layout, grad.new_empty(0), grad.new_empty(0), 0, 0, "")
+    rowless = layout._replace(replicated_input=True)  # reading the most rows would break a graph
+    agree("the gradient's norm", rowless, grad.new_empty(0), grad.new_empty(0), 0, 0, "")
     own = torch.linalg.vector_norm(grad, ord, dtype=dtype) if grad.numel() else grad.new_zeros(())
     own = own.to(torch.promote_types(dtype, torch.float32))
     holders = -(-layout.classes // shard_size(layout))

@@ -56,11 +56,12 @@ def fit_state(optimizer: Optimizer) -> None:
             optimizer.load_state_dict(optimizer.state_dict())
 
 
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def _shards_in(optimizer: Optimizer) -> Iterator[tuple[Tensor, Mark]]:
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if mark := mark_of(parameter):
-                yield parameter, mark
+    return ((each, mark) for each in _parameters_of(optimizer) if (mark := mark_of(each)))
 
 
 def _shard_states(optimizer: Optimizer, packed: Any) -> Iterator[tuple[Tensor, Mark, Any]]:
@@ -68,7 +69,7 @@ def _shard_states(optimizer: Optimizer, packed: Any) -> Iterator[tuple[Tensor, M
     if not any(_shards_in(optimizer)):
         return
     keys = [key for group in packed["param_groups"] for key in group["params"]]
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = _parameters_of(optimizer)
     if len(keys) == len(parameters):  # or PyTorch has an error of its own
         for key, parameter in zip(keys, parameters, strict=True):
             if (mark := mark_of(parameter)) and key in packed["state"]:
@@ -140,13 +141,16 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @_compat.never_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     gradient.steps_under_way.discard(optimizer)
-    for shard, mark in _shards_in(optimizer):
-        if shard.grad is not None and not is_dtensor(shard):
-            gradient.note_use(shard.grad, mark)
-            if not isinstance(shard.grad, gradient.ShardGradient):
+    for parameter in _parameters_of(optimizer):
+        grad = parameter.grad
+        # Master weights carry no mark, but their gradient does.
+        mark = grad.mark if isinstance(grad, gradient.ShardGradient) else mark_of(parameter)
+        if mark and grad is not None and not is_dtensor(parameter):
+            gradient.note_use(grad, mark)
+            if not isinstance(grad, gradient.ShardGradient):
                 # Stock clipping has seen only this rank's part, if it ran: the backbones tell.
                 replicas.note_synced_gradient(mark)
-            for value in optimizer.state.get(shard, {}).values():
+            for value in optimizer.state.get(parameter, {}).values():
                 gradient.make_plain(value)  # such as a momentum that began as a clone
 
 

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -26,7 +27,18 @@ HOW_TO_SAVE = (
 _GROUP_IS_GONE = "the process group is gone. Save before destroy_process_group"
 
 _rescue = threading.local()
-_note_expires: float | None = None
+
+
+@dataclass
+class _Tally:
+    """This rank's saves since backward. One of another rank's vouches for only one of them."""
+
+    possible_shards: int = 0
+    matched_shards: Counter[int] = field(default_factory=Counter)  # by the other rank
+    expires: float = 0
+
+
+_tally = _Tally()
 
 
 class Saving(NamedTuple):
@@ -49,24 +61,26 @@ def meet_to_save(ranks: Callable[[], list[int]]) -> None:
         _refuse(saving, _not_all_saved())
     _refuse_shared(shared)
     note_saving(saving)
+    _tally.matched_shards.update(ranks())
 
 
 def note_saving(saving: Saving) -> None:
     """Tells `wait_for_savers` that this rank is saving what may be its shard."""
-    global _note_expires
     if dist.is_initialized() and not getattr(_rescue, "is_running", False):
+        _tally.possible_shards += 1
+        note = f"{_tally.possible_shards} {_file(saving)}"
         with contextlib.suppress(dist.DistError):  # the Store's host may have left
-            job_store().set(_saver_key(dist.get_rank()), _file(saving))
+            job_store().set(_saver_key(dist.get_rank()), note)
         # Ranks that save in the background go on training before the others have looked.
         in_background = threading.current_thread() is not threading.main_thread()
-        _note_expires = time.monotonic() + in_background * meeting.PATIENCE.total_seconds()
+        _tally.expires = time.monotonic() + in_background * meeting.PATIENCE.total_seconds()
 
 
 def forget_saving() -> None:
     """Called after backward, by when the other ranks are done with their saves."""
-    global _note_expires
-    if _note_expires is not None and time.monotonic() >= _note_expires:
-        _note_expires = None
+    _tally.matched_shards.clear()
+    if _tally.possible_shards and time.monotonic() >= _tally.expires:
+        _tally.possible_shards = 0
         if dist.is_initialized():
             job_store().delete_key(_saver_key(dist.get_rank()))
 
@@ -77,14 +91,19 @@ def wait_for_savers(ranks: Callable[[], list[int]], saving: Saving) -> None:
         return
     if not dist.is_initialized():
         _refuse(saving, _GROUP_IS_GONE)
-    store, keys = job_store(), [_saver_key(rank) for rank in ranks() if rank != dist.get_rank()]
+    store, others = job_store(), [rank for rank in ranks() if rank != dist.get_rank()]
+    files: dict[int, str] = {}
+
+    def has_saved_one_more(rank: int) -> bool:
+        # Unlike get, this does not wait for a key that is missing.
+        count, files[rank] = store.compare_set(_saver_key(rank), "0 ", "0 ").decode().split(" ", 1)
+        return int(count) > _tally.matched_shards[rank]
+
     with contextlib.suppress(dist.DistError):
-        if not comes_true(lambda: store.check(keys), meeting.PATIENCE):
+        if not comes_true(lambda: all(map(has_saved_one_more, others)), meeting.PATIENCE):
             _refuse(saving, _not_all_saved())
-        if saving.path:
-            # Unlike get, this does not wait for a key that has just expired.
-            files = [store.compare_set(key, "?", "?").decode() for key in keys]
-            _refuse_shared(_file(saving) if _file(saving) in files else "")
+        _tally.matched_shards.update(others)
+        _refuse_shared(_file(saving) if _file(saving) in files.values() else "")
 
 
 def _saver_key(rank: int) -> str:

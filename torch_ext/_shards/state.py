@@ -71,6 +71,11 @@ class ShardState(DTensor):
             return 0  # by which PyTorch knows a tensor that wraps another
         return self._refuse_raw_access()
 
+    def __tensor_flatten__(self) -> Any:
+        if sys._getframe(1).f_globals["__name__"].startswith("huggingface_hub."):
+            self._refuse_raw_access()  # its saver looks inside, and would fail on the mesh
+        return super().__tensor_flatten__()
+
     def _refuse_raw_access(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(
             "DistributedFCSoftmax: this entry of a state dict holds only one rank's classes, and "
