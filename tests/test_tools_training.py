@@ -557,6 +557,23 @@ class WithoutDoubles(torch.optim.Adafactor):
         return torch.optim.Adafactor.step(self, closure)
 
 
+class NormalisedAdagrad(torch.optim.Optimizer):
+    """Its constructor makes its state."""
+
+    def __init__(self, parameters, dim):
+        super().__init__(parameters, {"dim": dim})
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["sum"] = torch.full_like(parameter, 0.1)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            squares = self.state[parameter]["sum"].add_(parameter.grad.square())
+            if parameter.dim() == 2:
+                squares = squares.mean(self.defaults["dim"], keepdim=True)
+            parameter.addcdiv_(parameter.grad, squares.sqrt(), value=-0.1)
+
+
 def try_optimizers(rank, size):
     import timm.optim
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -565,12 +582,15 @@ def try_optimizers(rank, size):
     for kind in optim.Adagrad, optim.NAdam, optim.RMSprop, timm.optim.Adan, timm.optim.AdaBelief:
         model, alone = make_models()
         assert_follows(in_ddp(model), alone, lambda each, k=kind: k(each.parameters(), eps=1e-3))
+    model, alone = make_models()
+    assert_follows(in_ddp(model), alone, lambda each: NormalisedAdagrad(each.parameters(), dim=1))
 
     for classes, (kind, advice) in itertools.product(
         [11, 12],
         [
             (optim.Adafactor, "Adafactor updates a class by statistics of other classes"),
             (WithoutDoubles, "SGD or AdamW"),
+            (functools.partial(NormalisedAdagrad, dim=0), "SGD or AdamW"),
             (optim.LBFGS, "SGD or AdamW"),
             (lambda parameters: optim.Muon(p for p in parameters if p.dim() == 2), "Muon"),
             (functools.partial(timm.optim.Lamb, lr=1e-10), "SGD or AdamW"),

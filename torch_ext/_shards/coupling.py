@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -27,16 +28,23 @@ def couples_rows(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     steady = calm.clone()
     steady[:, 1:] = 7 * calm[0, 1:]
     # Some optimizers have kernels only for a GPU, and none for float64.
-    for place in ("cpu", torch.float64), (group["params"][0].device, torch.float32):
+    places = ("cpu", torch.float64), (group["params"][0].device, torch.float32)
+    # Some, like Adagrad, expect the state that their constructor has made.
+    matrices = [each for each in group["params"] if each.dim() == 2 and each.numel() > 0]
+    states: list[Any] = [{}, *(optimizer.state.get(each, {}) for each in matrices[:1])]
+    for state, place in itertools.product(states, places):
         with contextlib.suppress(Exception):
             first, second = (
-                _first_rows_change(optimizer, group, each.to(*place)) for each in (calm, steady)
+                _first_rows_change(optimizer, group, state, each.to(*place))
+                for each in (calm, steady)
             )
             return not torch.allclose(first, second, rtol=1e-6, atol=1e-12, equal_nan=True)
-    return False  # it needs state from its constructor, so there is no telling
+    return False  # it steps only the parameters that it was made for, so there is no telling
 
 
-def _first_rows_change(optimizer: Optimizer, group: dict[str, Any], values: Tensor) -> Tensor:
+def _first_rows_change(
+    optimizer: Optimizer, group: dict[str, Any], state: dict[str, Any], values: Tensor
+) -> Tensor:
     """`values` holds the matrix, and then its gradient in each step."""
     matrix = nn.Parameter(values[0].clone())
     trial = object.__new__(type(optimizer))
@@ -44,6 +52,7 @@ def _first_rows_change(optimizer: Optimizer, group: dict[str, Any], values: Tens
     if group.get("lr") is not None:  # a warm-up's would hide everything
         options["lr"] = 0.01
     vars(trial).update(_own_copy(vars(optimizer)), state=defaultdict(dict), param_groups=[options])
+    trial.state[matrix] = {name: _fitted(value, matrix) for name, value in _own_copy(state).items()}
     with torch.random.fork_rng(devices=[values.device] if values.is_cuda else []):
         torch.default_generator.manual_seed(0)
         if values.is_cuda:
@@ -51,6 +60,14 @@ def _first_rows_change(optimizer: Optimizer, group: dict[str, Any], values: Tens
         for matrix.grad in values[1:]:
             _compat.step_without_hooks(trial, lambda: torch.tensor(1.0))
     return matrix[0].detach() - values[0, 0]
+
+
+def _fitted(value: Any, matrix: Tensor) -> Any:
+    """An entry of another matrix's state, remade for `matrix` from its first element."""
+    if not isinstance(value, Tensor) or value.dim() != 2:
+        return value
+    shape = [1 if size == 1 else own for size, own in zip(value.shape, matrix.shape, strict=True)]
+    return matrix.new_full(shape, float(value[0, 0]))
 
 
 def _own_copy(attributes: dict[str, Any]) -> dict[str, Any]:
