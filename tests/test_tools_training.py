@@ -52,6 +52,12 @@ def divide_by_the_norm_and_log_it(model):
     return torch.compile(lambda total: total / 3, backend="aot_eager")(norm)
 
 
+def clip_gradients_added_into_new_ones(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter).add_(parameter.grad)
+    return clip(model)
+
+
 def clip_with_stock_functions(rank, size):
     kinds = [adamw, sgd, *(functools.partial(adamw, **{key: True}) for key in ["foreach", "fused"])]
     norms = itertools.cycle([2, math.inf, 1])
@@ -71,6 +77,7 @@ def clip_with_stock_functions(rank, size):
         lambda each: nn.utils.clip_grad_value_(each.parameters(), 0.01),
         functools.partial(clip_adaptively, dims=[2]),
         divide_by_the_norm_and_log_it,
+        clip_gradients_added_into_new_ones,
         lambda each: nn.utils.clip_grad_norm_(list(each.parameters())[-2:], 0.01),
         lambda each: nn.utils.get_total_norm(
             [p.grad.detach().flatten() for p in each.parameters()]
@@ -269,6 +276,15 @@ def train_master_weights(rank, size):
         steps(alone, batch, transfer)
         assert_same(model, alone)
 
+    # Weights that are plain tensors, as TorchScript's are too, do not turn into gradients.
+    grad = model.head.weight.grad
+    weights = [torch.zeros(grad.shape, requires_grad=True) for _ in range(3)]
+    with torch.no_grad():
+        weights[0].sub_(grad)
+        weights[1].view(-1).sub_(grad.view(-1))
+        torch._foreach_add_(weights[2:], [grad])
+    assert {type(weight) for weight in weights} == {torch.Tensor}
+
 
 def test_stock_clipping_of_master_weights():
     run_ranks(2, train_master_weights)
@@ -454,6 +470,11 @@ def average_a_joined_bucket(model):
     dist.all_reduce(torch.cat([parameter.grad.view(-1) for parameter in model.parameters()]))
 
 
+def average_a_filled_bucket(model):
+    for parameter in model.parameters():
+        dist.all_reduce(torch.empty(parameter.shape).copy_(parameter.grad))
+
+
 def average_copies_of_gradients(model):
     for parameter in model.parameters():
         bucket = torch.from_numpy(parameter.grad.numpy().copy())
@@ -505,6 +526,7 @@ HABITS = {
     clip_by_hand_into_a_momentum: "different factors",
     average_gradients: "leave head.weight and head.bias out",
     average_a_joined_bucket: "leave head.weight and head.bias out",
+    average_a_filled_bucket: "leave head.weight and head.bias out",
     average_copies_of_gradients: "had the same gradient",
     average_into_new_gradients: "had the same gradient",
     broadcast_parameters: "the same weights.*broadcast",

@@ -219,7 +219,8 @@ def _note_update_by_hand(destination: Tensor, grad: ShardGradient, factor: Any) 
 
 def _follow_into(destination: Tensor, source: ShardGradient) -> None:
     """What takes in a shard's gradient, as that of master weights does, becomes one."""
-    if destination.numel() != source.numel() or destination.is_sparse:
+    is_weight = destination.requires_grad  # one that is being updated by hand
+    if is_weight or destination.numel() != source.numel() or destination.is_sparse:
         return
     _convert(destination, source.mark, copy.copy(source.history), source.is_joined)
     if (base := _compat.view_base(destination)) is not None:
