@@ -34,6 +34,11 @@ def shard_size(layout: Layout) -> int:
     return (layout.classes + layout.ranks - 1) // layout.ranks
 
 
+def holder_count(layout: Layout) -> int:
+    """How many ranks have any classes. They are the first ones."""
+    return -(-layout.classes // shard_size(layout))
+
+
 def class_range(layout: Layout) -> tuple[int, int]:
     """This rank's first class, and the one after its last."""
     start = min(layout.rank * shard_size(layout), layout.classes)

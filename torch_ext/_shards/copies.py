@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
 
 from torch_ext import _compat, _groups
-from torch_ext._agreement import Layout, shard_size
+from torch_ext._agreement import Layout, holder_count
 from torch_ext._shards.mark import Mark
 from torch_ext._shards.saving import Saving, current_saving, note_saving, path_of, wait_for_savers
 
@@ -184,7 +184,7 @@ def _fitting_dtypes(storage: UntypedStorage, weight: _Weight) -> list[torch.dtyp
 
 def _holders(layout: Layout) -> list[int]:
     ranks = dist.get_process_group_ranks(_groups.process_group(layout.group))
-    return ranks[: -(-layout.classes // shard_size(layout))]
+    return ranks[: holder_count(layout)]
 
 
 def _is_copy(storage: UntypedStorage, weight: _Weight) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_ext import _compat
-from torch_ext._agreement import agree, shard_size
+from torch_ext._agreement import agree, holder_count
 from torch_ext._dtensors import is_dtensor, to_whole
 from torch_ext._shards import copies
 from torch_ext._shards.mark import Mark, mark_of
@@ -316,6 +316,5 @@ def norm_over_ranks(grad: Tensor, mark: Mark, ord: float, dtype: torch.dtype | N
     agree("the gradient's norm", rowless, grad.new_empty(0), grad.new_empty(0), 0, 0, "")
     own = torch.linalg.vector_norm(grad, ord, dtype=dtype) if grad.numel() else grad.new_zeros(())
     own = own.to(torch.promote_types(dtype, torch.float32))
-    holders = -(-layout.classes // shard_size(layout))
-    norms = torch.ops.torch_ext.all_gather(own, layout.group)[:holders]
+    norms = torch.ops.torch_ext.all_gather(own, layout.group)[: holder_count(layout)]
     return (norms.sum() if ord == 0 else torch.linalg.vector_norm(norms, ord)).to(dtype)
